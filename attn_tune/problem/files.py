@@ -1,0 +1,23 @@
+"""Reading the small text files that users write."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from attn_tune.errors import InputError
+
+MAX_FILE_BYTES = 16 * 2**20
+
+
+def read_document(path: Path, parse: Callable[[bytes], Any]) -> Any:
+    """Parses a file, and turns whatever goes wrong into an error that names it."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise InputError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
+        return parse(data)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: {error}") from None

@@ -1,0 +1,199 @@
+"""A workload: a spec with the lengths and option values of one call. Also its form in a JSON file."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from attn_tune.errors import InputError
+from attn_tune.problem.fields import finite, flag, one_of, record, whole
+from attn_tune.problem.files import read_document
+from attn_tune.problem.rope import Rope
+from attn_tune.problem.spec import Spec
+
+MAX_BATCH, MAX_LENGTH, MAX_WORKLOADS = 2**20, 2**26, 10_000
+MASK_KINDS = ("boolean", "additive", "tree")
+REQUIRED_KEYS = ("q_heads", "kv_heads", "head_dim", "batch")
+DEFAULTS: dict[str, Any] = {
+    "name": None,
+    "v_dim": None,
+    "dtype": "float16",
+    "kv_dtype": None,
+    "layout": "paged",
+    "kv_layout": "NHD",
+    "page_size": 16,
+    "page_list": "table",
+    "v_in_k": False,
+    "causal": False,
+    "scale": None,
+    "window": None,
+    "sink_tokens": 0,
+    "sinks": False,
+    "softcap": None,
+    "alibi_slopes": False,
+    "mask": None,
+    "rope": None,
+}
+
+
+class Group(NamedTuple):
+    """`count` sequences of equal lengths."""
+
+    count: int  # type: ignore[assignment]
+    q_len: int
+    kv_len: int
+
+
+class Shape(NamedTuple):
+    """What the host can see of a call's lengths, and so all that a look-up can depend on."""
+
+    batch: int
+    queries: int  # in the whole batch
+    kv_capacity: int  # a bound on one sequence's keys
+    max_q_len: int | None = None  # when known
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    spec: Spec
+    batch: tuple[Group, ...]
+    scale: float | None = None
+    window: int | None = None
+    sink_tokens: int = 0
+    softcap: float | None = None
+    mask: str | None = None  # one of MASK_KINDS
+    rope: Rope | None = None
+
+    @cached_property
+    def q_lens(self) -> np.ndarray:
+        return np.repeat([group.q_len for group in self.batch], [group.count for group in self.batch])
+
+    @cached_property
+    def kv_lens(self) -> np.ndarray:
+        return np.repeat([group.kv_len for group in self.batch], [group.count for group in self.batch])
+
+    @property
+    def score_scale(self) -> float:
+        return self.spec.head_dim**-0.5 if self.scale is None else self.scale
+
+    @cached_property
+    def shape(self) -> Shape:
+        """As a call sees it, with arrays sized to fit and no hints."""
+        spec, capacity = self.spec, int(self.kv_lens.max())
+        if spec.paged:
+            pages = -(-self.kv_lens // spec.page_size)
+            capacity = int(pages.sum() if spec.page_list == "csr" else pages.max()) * spec.page_size
+        elif spec.layout == "ragged":
+            capacity = int(self.kv_lens.sum())
+        return Shape(len(self.q_lens), int(self.q_lens.sum()), capacity)
+
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments of its call that are not tensors."""
+        names = ("scale", "window", "sink_tokens", "softcap", "rope")
+        options = {name: getattr(self, name) for name in names if getattr(self, name) != DEFAULTS[name]}
+        return {"causal": self.spec.causal, **options, **({"kv_layout": self.spec.kv_layout} if self.spec.paged else {})}
+
+    def to_json(self) -> dict[str, Any]:
+        spec = self.spec
+        entry: dict[str, Any] = {key: getattr(spec, key) for key in ("q_heads", "kv_heads", "head_dim", "dtype", "layout")}
+        optional = self.options() | {
+            "v_dim": None if spec.v_dim == spec.head_dim else spec.v_dim,
+            "kv_dtype": spec.kv_dtype if spec.fp8 else None,
+            "page_list": spec.page_list,
+            "v_in_k": spec.v_in_k,
+            "sinks": spec.sinks,
+            "alibi_slopes": spec.alibi,
+            "mask": self.mask,
+            "rope": self.rope and self.rope.to_json(),
+        }
+        entry |= {"page_size": spec.page_size} if spec.paged else {}
+        entry |= {key: value for key, value in optional.items() if value != DEFAULTS[key]}
+        return {"name": self.name, **entry, "batch": [group._asdict() for group in self.batch]}
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for workloads that differ only in name."""
+        return json.dumps({key: value for key, value in self.to_json().items() if key != "name"}, sort_keys=True)
+
+    @classmethod
+    def from_json(cls, entry: Any) -> "Workload":
+        given = DEFAULTS | dict(record("a workload", entry, REQUIRED_KEYS, DEFAULTS))
+        window = None if given["window"] is None else whole("window", given["window"], 1)
+        sink_tokens = whole("sink_tokens", given["sink_tokens"], 0) if window else 0
+        softcap = None if given["softcap"] is None else finite("softcap", given["softcap"], positive=True)
+        scale = None if given["scale"] is None else finite("scale", given["scale"])
+        mask = None if given["mask"] is None else one_of("mask", given["mask"], MASK_KINDS)
+        rope = None if given["rope"] is None else Rope.from_json(given["rope"])
+        paging = {key: given[key] for key in ("kv_layout", "page_size", "page_list") if given["layout"] == "paged"}
+        spec = Spec(
+            q_heads=given["q_heads"],
+            kv_heads=given["kv_heads"],
+            head_dim=given["head_dim"],
+            v_dim=given["head_dim"] if given["v_dim"] is None else given["v_dim"],
+            dtype=given["dtype"],
+            kv_dtype=given["kv_dtype"] or given["dtype"],
+            layout=given["layout"],
+            causal=flag("causal", given["causal"]),
+            window=window is not None,
+            sink_tokens=sink_tokens > 0,
+            sinks=flag("sinks", given["sinks"]),
+            softcap=softcap is not None,
+            alibi=flag("alibi_slopes", given["alibi_slopes"]),
+            mask=mask and (given["dtype"] if mask == "additive" else "bool"),
+            rotary_dim=rope.width(given["head_dim"]) if rope else 0,
+            rope_interleaved=bool(rope and rope.interleaved),
+            v_in_k=flag("v_in_k", given["v_in_k"]),
+            **paging,
+        )
+        batch = _read_batch(given["batch"], spec)
+        name = given["name"] or "+".join(f"{count}x{q_len}on{kv_len}" for count, q_len, kv_len in batch[:3])
+        if not isinstance(name, str):
+            raise InputError(f"name is {name!r}; it must be text")
+        return cls(name, spec, batch, scale, window, sink_tokens, softcap, mask, rope)
+
+
+def _read_batch(entries: Any, spec: Spec) -> tuple[Group, ...]:
+    if not isinstance(entries, list) or not entries:
+        raise InputError(f"batch is {entries!r:.60}; it must be a list of objects with count, q_len and kv_len")
+    groups = [record("a batch entry", entry, ("q_len", "kv_len"), ("count",)) for entry in entries]
+    batch = tuple(
+        Group(
+            whole("count", group.get("count", 1), 1, MAX_BATCH),
+            whole("q_len", group["q_len"], 0, MAX_LENGTH),
+            whole("kv_len", group["kv_len"], 0, MAX_LENGTH),
+        )
+        for group in groups
+    )
+    whole("the number of sequences", sum(group.count for group in batch), 1, MAX_BATCH)
+    if spec.layout == "dense" and len({group.q_len for group in batch}) > 1:
+        raise InputError("the sequences of a dense batch must have one q_len; use the layout 'ragged'")
+    return batch
+
+
+def as_workload(value: Workload | Mapping[str, Any]) -> Workload:
+    return value if isinstance(value, Workload) else Workload.from_json(value)
+
+
+def read_workloads(path: str | Path) -> list[Workload]:
+    return read_document(Path(path), lambda data: _parse_list(json.loads(data)))
+
+
+def _parse_list(entries: Any) -> list[Workload]:
+    if not isinstance(entries, list) or not 0 < len(entries) <= MAX_WORKLOADS:
+        raise InputError(f"it must hold a list of 1 to {MAX_WORKLOADS} workloads")
+    workloads = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            workloads.append(Workload.from_json(entry))
+        except InputError as error:
+            raise InputError(f"workload {number}: {error}") from None
+    name, uses = Counter(entry.get("name") or number for number, entry in enumerate(entries)).most_common(1)[0]
+    if uses > 1:
+        raise InputError(f"{uses} workloads are named {name!r}; names must differ")
+    return workloads
