@@ -1,0 +1,56 @@
+"""What the benchmark asks of a peer, and the CSR form in which peers take a batch.
+
+An adapter's `backends(workload, target, stream)` returns a `Backend` by name. Each is given many copies of the inputs
+that share lengths and page table, so it plans once. Unused cache slots must hold zeros. A back end that cannot serve
+the workload may raise at any point.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attn_tune.problem.workload import Workload
+
+Inputs = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A peer's kernel, bound to one copy of the inputs."""
+
+    run: Callable[[], object]
+    """Launches the peer. On CUDA it is captured in a graph, so it neither synchronizes nor reads on the host."""
+
+    result: Callable[[], Any]
+    """After `run`: a contiguous DLPack tensor `[all query tokens, q_heads, v_dim]` in the spec's dtype."""
+
+
+Backend = Callable[[Inputs], Call]
+"""Prepares one copy of the inputs. Not timed: planning and changes of layout belong here."""
+
+
+def is_plain(workload: Workload) -> bool:
+    """Whether the adapters can express the workload: no option but causal, window and scale, and no empty rows."""
+    spec, q_lens, kv_lens = workload.spec, workload.q_lens, workload.kv_lens
+    options = spec.fp8, spec.sink_tokens, spec.sinks, spec.softcap, spec.alibi, spec.mask, spec.rotary_dim, spec.v_in_k
+    padded = spec.layout == "dense" and kv_lens.min() != kv_lens.max()
+    empty = min(q_lens.min(), kv_lens.min()) == 0 or (spec.causal and (q_lens > kv_lens).any())
+    return spec.page_list == "table" and not (any(options) or padded or empty)
+
+
+def indptr(lengths: NDArray[np.integer]) -> NDArray[np.int32]:
+    """Where each of the runs of these lengths starts, then where the last ends."""
+    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+
+
+def page_lists(
+    page_table: NDArray[np.integer], kv_lens: NDArray[np.integer], page_size: int
+) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32]]:
+    """A page table as CSR: the offsets, the pages in use, and the keys on each sequence's last page."""
+    page_counts = -(-kv_lens // page_size)
+    in_use = np.arange(page_table.shape[1]) < page_counts[:, None]
+    last_page_lens = kv_lens - (page_counts - 1) * page_size
+    return indptr(page_counts), page_table[in_use].astype(np.int32), last_page_lens.astype(np.int32)
