@@ -37,11 +37,12 @@ class Checker:
     """Computes the reference once, and then judges any number of results."""
 
     def __init__(self, call: Call) -> None:
-        self._call, rng = call, np.random.default_rng(0)
-        self._blocks = [self._solve(*pair, rng) for pair in sorted(_sample_pairs(call, rng))]
+        rng = np.random.default_rng(0)
+        self._rows, self._dtype, self._used_tokens = call.q.shape[:2], call.q.dtype, call.q_starts[-1]
+        self._blocks = [self._solve(call, *pair, rng) for pair in sorted(_sample_pairs(call, rng))]
 
-    def _solve(self, sequence: int, kv_head: int, rng: np.random.Generator) -> Block:
-        call = self._call
+    @staticmethod
+    def _solve(call: Call, sequence: int, kv_head: int, rng: np.random.Generator) -> Block:
         tokens = _sample_tokens(call, sequence, rng)
         out, lse = attend(call, sequence, kv_head, tokens)
         plain_out, plain_lse = attend(call, sequence, kv_head, tokens, rounding_to(call.q.dtype))
@@ -50,16 +51,16 @@ class Checker:
 
     def check(self, out: np.ndarray, lse: np.ndarray | None = None) -> None:
         """Raises WrongResultError, naming the worst element."""
-        tokens, heads, _ = self._call.q.shape
+        tokens, heads = self._rows
         out = out.reshape(tokens, heads, out.shape[-1])
         if not _all_finite(out):
             row, head, column = np.argwhere(~np.isfinite(out.astype(np.float32)))[0]
             raise WrongResultError(f"out[{row}, {head}, {column}] is {out[row, head, column]}: not written, or NaN")
         if lse is not None and np.isnan(lse).any():
             raise WrongResultError(f"lse{np.argwhere(np.isnan(lse))[0].tolist()} is NaN or was not written")
-        if exact(out[self._call.q_starts[-1] :]).any():
+        if exact(out[self._used_tokens :]).any():
             raise WrongResultError("a padding row of out is not zero")
-        floor = max(roundoff(self._call.q.dtype), LEAST_TOLERANCE)
+        floor = max(roundoff(self._dtype), LEAST_TOLERANCE)
         for _, same_sequence in groupby(self._blocks, lambda block: block.sequence):
             blocks = list(same_sequence)
             out_limit = 2 * max(b.plain_out_error for b in blocks) + floor * max(np.abs(b.out).max() for b in blocks)

@@ -70,7 +70,9 @@ def attend(
 def attend_all(call: Call) -> tuple[np.ndarray, np.ndarray]:
     """The whole call in float64, in the shapes that the public calls return."""
     out = np.zeros((*call.q.shape[:2], call.arrays["v"].shape[-1]))
-    lse = np.full(call.q.shape[:2], -np.inf) if "sinks" not in call.arrays else out[..., 0] + exact(call.arrays["sinks"])
+    lse = (
+        np.full(call.q.shape[:2], -np.inf) if "sinks" not in call.arrays else out[..., 0] + exact(call.arrays["sinks"])
+    )
     for sequence, (start, end) in enumerate(zip(call.q_starts, call.q_starts[1:], strict=False)):
         for kv_head in range(call.kv_heads):
             where = slice(start, end), call.query_heads(kv_head)

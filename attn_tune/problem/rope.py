@@ -17,6 +17,7 @@ class Rope:
 
     Frequencies are `base ** (-2 i / rotary_dim)` unless a table is given. A pair is columns `i` and
     `i + rotary_dim / 2`, or `2 i` and `2 i + 1` when `interleaved`. `rotary_dim` defaults to the whole head.
+    With positions on several axes, which `split_qkv` takes, `axes` names the axis that each pair follows.
     """
 
     base: float = 10000.0
@@ -24,6 +25,7 @@ class Rope:
     factor: float = 1.0
     rotary_dim: int | None = None
     interleaved: bool = False
+    axes: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         finite("rope base", self.base, positive=True)
@@ -32,11 +34,15 @@ class Rope:
         if self.rotary_dim is not None:
             whole("rotary_dim", self.rotary_dim, 2)
         if self.frequencies is not None:
-            table = tuple(finite("a rope frequency", value) for value in np.ravel(self.frequencies).tolist())
-            if not table or self.rotary_dim not in (None, 2 * len(table)):
-                raise InputError(f"rope has {len(table)} frequencies; it needs one per pair of its rotary_dim columns")
-            object.__setattr__(self, "frequencies", table)
-            object.__setattr__(self, "rotary_dim", 2 * len(table))
+            self._set_per_pair("frequencies", [finite("a frequency", x) for x in np.ravel(self.frequencies).tolist()])
+        if self.axes is not None:
+            self._set_per_pair("axes", [whole("an axis", x, 0) for x in np.ravel(self.axes).tolist()])
+
+    def _set_per_pair(self, name: str, values: Sequence[float]) -> None:
+        if not values or self.rotary_dim not in (None, 2 * len(values)):
+            raise InputError(f"rope has {len(values)} {name}; it needs one per pair of its rotary_dim columns")
+        object.__setattr__(self, name, tuple(values))
+        object.__setattr__(self, "rotary_dim", 2 * len(values))
 
     def width(self, head_dim: int) -> int:
         return self.rotary_dim or head_dim
@@ -99,6 +105,14 @@ class Rope:
         if attention_factor is None:
             attention_factor = math.sqrt(1 + math.log(max(max_length / original_length, 1), original_length))
         return self._slowed(np.array(factors, float), factor=attention_factor)
+
+    def sections(self, pairs: Sequence[int], alternating: bool = False) -> "Rope":
+        """Multi-axis RoPE from the number of pairs on each axis: in runs (Qwen2-VL) or `alternating` (Qwen3-VL)."""
+        axes = np.repeat(np.arange(len(pairs)), pairs)
+        if alternating:
+            turn, axis = np.divmod(np.arange(len(axes)), len(pairs))
+            axes = np.where(turn < np.take(pairs, axis), axis, 0)
+        return replace(self, axes=axes.tolist())
 
     def to_json(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}

@@ -54,7 +54,7 @@ class Shape(NamedTuple):
 
     batch: int
     queries: int  # in the whole batch
-    kv_capacity: int  # a bound on one sequence's keys
+    kv_capacity: int  # room for keys per sequence, or the window if that is less
     max_q_len: int | None = None  # when known
 
 
@@ -84,24 +84,30 @@ class Workload:
 
     @cached_property
     def shape(self) -> Shape:
-        """As a call sees it, with arrays sized to fit and no hints."""
-        spec, capacity = self.spec, int(self.kv_lens.max())
+        """As a call sees it, with arrays sized to fit."""
+        spec, batch, capacity = self.spec, len(self.q_lens), int(self.kv_lens.max())
         if spec.paged:
             pages = -(-self.kv_lens // spec.page_size)
-            capacity = int(pages.sum() if spec.page_list == "csr" else pages.max()) * spec.page_size
+            capacity = int(pages.sum() // batch if spec.page_list == "csr" else pages.max()) * spec.page_size
         elif spec.layout == "ragged":
-            capacity = int(self.kv_lens.sum())
-        return Shape(len(self.q_lens), int(self.q_lens.sum()), capacity)
+            capacity = int(self.kv_lens.sum() // batch)
+        return Shape(batch, int(self.q_lens.sum()), min(capacity, self.window or capacity), int(self.q_lens.max()))
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments of its call that are not tensors."""
         names = ("scale", "window", "sink_tokens", "softcap", "rope")
         options = {name: getattr(self, name) for name in names if getattr(self, name) != DEFAULTS[name]}
-        return {"causal": self.spec.causal, **options, **({"kv_layout": self.spec.kv_layout} if self.spec.paged else {})}
+        return {
+            "causal": self.spec.causal,
+            **options,
+            **({"kv_layout": self.spec.kv_layout} if self.spec.paged else {}),
+        }
 
     def to_json(self) -> dict[str, Any]:
         spec = self.spec
-        entry: dict[str, Any] = {key: getattr(spec, key) for key in ("q_heads", "kv_heads", "head_dim", "dtype", "layout")}
+        entry: dict[str, Any] = {
+            key: getattr(spec, key) for key in ("q_heads", "kv_heads", "head_dim", "dtype", "layout")
+        }
         optional = self.options() | {
             "v_dim": None if spec.v_dim == spec.head_dim else spec.v_dim,
             "kv_dtype": spec.kv_dtype if spec.fp8 else None,
@@ -131,6 +137,7 @@ class Workload:
         mask = None if given["mask"] is None else one_of("mask", given["mask"], MASK_KINDS)
         rope = None if given["rope"] is None else Rope.from_json(given["rope"])
         paging = {key: given[key] for key in ("kv_layout", "page_size", "page_list") if given["layout"] == "paged"}
+        batch = _read_batch(given["batch"], given["layout"])
         spec = Spec(
             q_heads=given["q_heads"],
             kv_heads=given["kv_heads"],
@@ -139,7 +146,8 @@ class Workload:
             dtype=given["dtype"],
             kv_dtype=given["kv_dtype"] or given["dtype"],
             layout=given["layout"],
-            causal=flag("causal", given["causal"]),
+            # A lone query is the last of its sequence, so one kernel serves paged decode with and without the mask.
+            causal=flag("causal", given["causal"]) or bool(paging and all(group.q_len == 1 for group in batch)),
             window=window is not None,
             sink_tokens=sink_tokens > 0,
             sinks=flag("sinks", given["sinks"]),
@@ -151,14 +159,13 @@ class Workload:
             v_in_k=flag("v_in_k", given["v_in_k"]),
             **paging,
         )
-        batch = _read_batch(given["batch"], spec)
         name = given["name"] or "+".join(f"{count}x{q_len}on{kv_len}" for count, q_len, kv_len in batch[:3])
         if not isinstance(name, str):
             raise InputError(f"name is {name!r}; it must be text")
         return cls(name, spec, batch, scale, window, sink_tokens, softcap, mask, rope)
 
 
-def _read_batch(entries: Any, spec: Spec) -> tuple[Group, ...]:
+def _read_batch(entries: Any, layout: str) -> tuple[Group, ...]:
     if not isinstance(entries, list) or not entries:
         raise InputError(f"batch is {entries!r:.60}; it must be a list of objects with count, q_len and kv_len")
     groups = [record("a batch entry", entry, ("q_len", "kv_len"), ("count",)) for entry in entries]
@@ -171,7 +178,7 @@ def _read_batch(entries: Any, spec: Spec) -> tuple[Group, ...]:
         for group in groups
     )
     whole("the number of sequences", sum(group.count for group in batch), 1, MAX_BATCH)
-    if spec.layout == "dense" and len({group.q_len for group in batch}) > 1:
+    if layout == "dense" and len({group.q_len for group in batch}) > 1:
         raise InputError("the sequences of a dense batch must have one q_len; use the layout 'ragged'")
     return batch
 

@@ -1,0 +1,1 @@
+"""Attention on the vector units and threads of a CPU."""

@@ -1,0 +1,1 @@
+"""What differs between targets inside a kernel: launches, number formats, and the cooperation of threads."""

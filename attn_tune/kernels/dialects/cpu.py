@@ -1,0 +1,117 @@
+"""CPUs through LLVM: a pool of threads, each working alone on vectors."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tvm.tirx.script import builder as T
+
+from attn_tune.kernels.dialects.dialect import Dialect, Floats, Launch, Place, turn_fraction
+from attn_tune.kernels.dialects.fp8 import narrow_fp8, widen_fp8
+from attn_tune.kernels.emit import (
+    Expr,
+    absolute,
+    as_expr,
+    bits_as,
+    cast,
+    clamp,
+    divide_up,
+    kernel_scope,
+    lanes_of,
+    let,
+    minimum,
+    pick,
+    select,
+    spread,
+    stride_loop,
+)
+from attn_tune.kernels.memory import Memory
+from attn_tune.problem.dtypes import FP8
+
+ROUNDER = 1.5 * 2**23  # adding it leaves a float32 no fraction bits
+LEAST_EXPONENT = -100.0  # weights below it become 0: their products would be subnormal, which is slow
+ELEMENTS_PER_THREAD = 1024  # fewer are not worth waking a thread for
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    result: Expr = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        result = x * result + coefficient
+    return result
+
+
+def _widen_half(bits: Expr) -> Expr:
+    return cast(bits_as(cast(bits, "uint16"), "float16"), "float32")
+
+
+def _sin_of_turns(turns: Expr) -> Expr:
+    """For at most a quarter turn either way."""
+    angle = let("angle", turns * math.tau)
+    return let(
+        "sin",
+        angle * _polynomial(let("square", angle * angle), [(-1) ** i / math.factorial(2 * i + 1) for i in range(6)]),
+    )
+
+
+class CpuDialect(Dialect):
+    columns, dlpack_device, is_host = 8, 1, True
+
+    def launch(self, launches: Sequence[Launch], device_id: Expr) -> None:
+        for launch in launches:
+            blocks = let("blocks", as_expr(launch.blocks))
+            with T.If(blocks > 0), T.Then(), T.parallel(blocks) as block, kernel_scope():
+                launch.body(Place(block, blocks, 0, 1))
+
+    def elementwise(self, count: Expr, units: Expr, body: Callable[[Expr], None]) -> Launch:
+        def walk(place: Place) -> None:
+            share = let("share", divide_up(count, place.blocks))
+            with stride_loop("index", place.block * share, minimum((place.block + 1) * share, count), 1) as index:
+                body(index)
+
+        return Launch(clamp(divide_up(count, ELEMENTS_PER_THREAD), 1, units), 1, walk)
+
+    def load_floats(self, memory: Memory, offset: Expr, count: int, aligned: bool = False) -> Floats:
+        stored = memory.load(let("offset", offset), count)
+        if memory.dtype == "bfloat16":
+            stored = bits_as(cast(stored, "uint32") << 16, "float32")
+        elif memory.dtype != "float32":
+            stored = widen_fp8(stored, _widen_half) if memory.dtype == FP8 else _widen_half(stored)
+        return [let("values", stored)]
+
+    def store_floats(self, memory: Memory, offset: Expr, values: Floats, aligned: bool = False) -> None:
+        for value in values:
+            value = let("values", as_expr(value))
+            if memory.dtype == "bfloat16":
+                bits = let("bits", bits_as(value, "int32"))
+                rounded = select((bits & 0x7FFFFFFF) > 0x7F800000, 0x7FFF0000, bits) + 0x7FFF + (bits >> 16 & 1)
+                value = cast(rounded >> 16, "uint16")
+            elif memory.dtype != "float32":
+                value = narrow_fp8(value) if memory.dtype == FP8 else bits_as(cast(value, "float16"), "uint16")
+            memory.store(let("offset", offset), value)
+            offset = offset + lanes_of(value)
+
+    def zeros(self) -> Floats:
+        return [spread(0.0, self.columns)]
+
+    def unzip(self, values: Floats) -> tuple[Floats, Floats]:
+        count = sum(map(lanes_of, values))
+        return [pick(values, range(0, count, 2))], [pick(values, range(1, count, 2))]
+
+    def zip(self, even: Floats, odd: Floats) -> Floats:
+        count = sum(map(lanes_of, even))
+        return [pick([*even, *odd], [lane for i in range(count) for lane in (i, count + i)])]
+
+    def exp2(self, value: Expr) -> Expr:
+        """To 2e-7. LLVM's own exp2 would call the C library once per lane."""
+        value = let("exponent", as_expr(value))
+        bounded = let("bounded", select(value > 127.0, 127.0, value))
+        shifted = let("shifted", bounded + ROUNDER)
+        fraction = let("fraction", bounded - let("whole", shifted - ROUNDER))
+        power = bits_as((bits_as(shifted, "int32") + 127) << 23, "float32")
+        series = _polynomial(fraction, [math.log(2) ** i / math.factorial(i) for i in range(7)])
+        return select(value < LEAST_EXPONENT, 0.0, series * power)
+
+    def cos_sin(self, turns: Memory, pair: Expr, count: int, position: Expr) -> tuple[Floats, Floats]:
+        (low,), (high,) = self.unzip([let("frequency", turns.load(2 * pair, 2 * count))])
+        angle = turn_fraction(low, high, position)
+        folded = select(angle > 0.25, 0.5 - angle, select(angle < -0.25, -0.5 - angle, angle))
+        return [_sin_of_turns(0.25 - absolute(angle))], [_sin_of_turns(folded)]

@@ -1,0 +1,227 @@
+"""CUDA: warps, shared memory, and conversions by PTX instruction."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as T
+
+from attn_tune.kernels.dialects.dialect import Dialect, Floats, Launch, Place, turn_fraction
+from attn_tune.kernels.dialects.fp8 import narrow_fp8, widen_fp8
+from attn_tune.kernels.emit import (
+    Expr,
+    Local,
+    all_of,
+    as_expr,
+    bits_as,
+    cast,
+    divide_up,
+    emit,
+    kernel_scope,
+    let,
+    minimum,
+    select,
+    stride_loop,
+    when,
+)
+from attn_tune.kernels.memory import Memory
+from attn_tune.problem.dtypes import FP8, item_bytes
+
+WARP = 32
+PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
+PREFETCH_WORDS, LINE_WORDS = 2**14, 32
+ELEMENTWISE_THREADS, ELEMENTWISE_BLOCKS_PER_UNIT = 256, 8
+
+
+def ptx(instruction: str, *operands: Expr) -> None:
+    emit(T.ptx[instruction](*operands))
+
+
+def ptx_value(instruction: str, dtype: str, *operands: Expr) -> Expr:
+    result = Local("result", 1, dtype)
+    ptx(instruction, result[0], *operands)
+    return result[0]
+
+
+def _all_lanes() -> Expr:
+    return T.uint32(0xFFFFFFFF)
+
+
+def shuffle_xor(value: Expr, mask: int) -> Expr:
+    return let("other", T.tvm_warp_shuffle_xor(_all_lanes(), value, mask, WARP, WARP))
+
+
+def lane_reduce(combine: Callable[[Expr, Expr], Expr], value: Expr, lanes: int) -> Expr:
+    """Over each run of `lanes` neighbouring lanes; all of them get the result."""
+    for level in range(lanes.bit_length() - 1):
+        value = let("reduced", value)
+        value = combine(value, shuffle_xor(value, 1 << level))
+    return let("reduced", value)
+
+
+def sync_warp() -> None:
+    emit(T.cuda.warp_sync())
+
+
+def sync_block() -> None:
+    emit(T.cuda.cta_sync())
+
+
+def sync_block_any(condition: Expr) -> Expr:
+    return let("in_any_thread", T.cuda.syncthreads_or(as_expr(condition))) != 0
+
+
+def shared_memory(size: int) -> Memory:
+    """The block's shared memory, as bytes."""
+    pool = T.SMEMPool()
+    pool.commit(size)
+    return Memory(IRBuilder.name("shared", pool.buf).data, "uint8", scope="shared.dyn")
+
+
+def shared_address(memory: Memory) -> Expr:
+    return let("shared_base", cast(T.cuda.cvta_generic_to_shared(memory.address(0)), "int32"))
+
+
+def pack_halves(low: Expr, high: Expr, dtype: str) -> Expr:
+    return ptx_value(f"cvt.rn.{PTX_TYPES[dtype]}x2.f32", "uint32", as_expr(high), as_expr(low))
+
+
+def widen_half(bits: Expr) -> Expr:
+    return ptx_value("cvt.f32.f16", "float32", cast(bits, "uint16"))
+
+
+def fp8_pair_to_halves(bits: Expr) -> Expr:
+    return ptx_value("cvt.rn.f16x2.e4m3x2", "uint32", cast(bits, "uint16"))
+
+
+class CudaDialect(Dialect):
+    lanes, columns, dlpack_device, is_host = WARP, 4, 2, False
+
+    def launch(self, launches: Sequence[Launch], device_id: Expr) -> None:
+        emit(T.call_packed("__tvm_set_device", self.dlpack_device, device_id))
+        overlaps = self.device.capability >= 90 and all(launch.overlaps for launch in launches)
+        if overlaps:
+            self.attributes["tirx.kernel_launch_params"] = [
+                "blockIdx.x",
+                "threadIdx.x",
+                "tirx.use_programtic_dependent_launch",
+            ]
+        for launch in launches:
+            blocks = let("blocks", as_expr(launch.blocks))
+            with (
+                T.launch_thread("blockIdx.x", blocks) as block,
+                T.launch_thread("threadIdx.x", launch.threads) as thread,
+            ):
+                line = (minimum(block, PREFETCH_WORDS) * launch.threads + thread) * LINE_WORDS
+                for memory, words in launch.prefetch:  # L2 is coherent, so this may precede the wait
+                    with when(all_of(memory.present, line < words, words <= PREFETCH_WORDS)):
+                        ptx("prefetch.global.L2", memory.address(line))
+                if overlaps:
+                    ptx("griddepcontrol.wait")
+                    ptx("griddepcontrol.launch_dependents")
+                with kernel_scope():
+                    launch.body(Place(block, blocks, thread, launch.threads))
+
+    def elementwise(self, count: Expr, units: Expr, body: Callable[[Expr], None]) -> Launch:
+        def walk(place: Place) -> None:
+            with stride_loop(
+                "index", place.block * place.threads + place.thread, count, place.blocks * place.threads
+            ) as i:
+                body(i)
+
+        blocks = minimum(divide_up(count, ELEMENTWISE_THREADS), units * ELEMENTWISE_BLOCKS_PER_UNIT)
+        return Launch(blocks, ELEMENTWISE_THREADS, walk)
+
+    def load_floats(self, memory: Memory, offset: Expr, count: int, aligned: bool = False) -> Floats:
+        size, offset = item_bytes(memory.dtype), let("offset", offset)
+        if not aligned or count * size < 4:
+            elements = [let("element", memory.load(offset + i)) for i in range(count)]
+            return (
+                elements if size == 4 else [self.unpack(cast(bits, "uint32"), memory.dtype, 1)[0] for bits in elements]
+            )
+        words, per_load = Local("words", count * size // 4, "uint32"), min(count * size // 4, 4)
+        for word in range(0, words.shape[0], per_load):
+            words[word] = memory.viewed_as("uint32").load(_in_words(offset, size) + word, per_load, aligned=True)
+        return [value for word in words.row() for value in self.unpack(word, memory.dtype)]
+
+    def unpack(self, word: Expr, dtype: str, count: int = 4) -> Floats:
+        """The first `count` elements of a 32-bit word."""
+        if dtype == "float32":
+            return [let("value", bits_as(word, "float32"))]
+        if dtype == "bfloat16":
+            return [let("value", bits_as(bits, "float32")) for bits in (word << 16, word >> 16 << 16)[:count]]
+        if dtype == "float16":
+            return [widen_half(bits) for bits in (word, word >> 16)[:count]]
+        if self.device.capability < 89:
+            return [let("value", widen_fp8(word >> 8 * i & 0xFF, widen_half)) for i in range(count)]
+        pairs = [fp8_pair_to_halves(bits) for bits in (word, word >> 16)[: (count + 1) // 2]]
+        return [value for pair in pairs for value in self.unpack(pair, "float16", count)]
+
+    def store_floats(self, memory: Memory, offset: Expr, values: Floats, aligned: bool = False) -> None:
+        size, offset = item_bytes(memory.dtype), let("offset", offset)
+        if not aligned or len(values) * size < 4:
+            for i, value in enumerate(values):
+                bits = value if size == 4 else cast(self.pack([value] * (4 // size), memory.dtype), memory.storage)
+                memory.store(offset + i, bits)
+            return
+        words, per_store = Local("words", len(values) * size // 4, "uint32"), min(len(values) * size // 4, 4)
+        for word in range(words.shape[0]):
+            words[word] = self.pack(values[word * 4 // size : (word + 1) * 4 // size], memory.dtype)
+        for word in range(0, words.shape[0], per_store):
+            memory.viewed_as("uint32").store(
+                _in_words(offset, size) + word, words.vector(word, per_store), aligned=True
+            )
+
+    def pack(self, values: Floats, dtype: str) -> Expr:
+        """One 32-bit word."""
+        values = [let("value", as_expr(value)) for value in values]
+        if dtype == "float32":
+            return bits_as(values[0], "uint32")
+        if dtype != FP8:
+            return pack_halves(values[0], values[1], dtype)
+        if self.device.capability < 89:
+            parts = [narrow_fp8(value) for value in values]
+        else:
+            parts = [ptx_value("cvt.rn.satfinite.e4m3x2.f32", "uint16", values[i + 1], values[i]) for i in (0, 2)]
+        return sum(cast(part, "uint32") << i * 32 // len(parts) for i, part in enumerate(parts))
+
+    def zeros(self) -> Floats:
+        return [0.0] * self.columns
+
+    def unzip(self, values: Floats) -> tuple[Floats, Floats]:
+        return values[::2], values[1::2]
+
+    def zip(self, even: Floats, odd: Floats) -> Floats:
+        return [value for pair in zip(even, odd, strict=True) for value in pair]
+
+    def exp2(self, value: Expr) -> Expr:
+        return T.exp2(as_expr(value))
+
+    def cos_sin(self, turns: Memory, pair: Expr, count: int, position: Expr) -> tuple[Floats, Floats]:
+        words, per_load = Local("frequency", 2 * count, "int32"), min(2 * count, 4)
+        for word in range(0, 2 * count, per_load):
+            words[word] = turns.load(2 * pair + word, per_load, aligned=True)
+        angles = [turn_fraction(words[2 * i], words[2 * i + 1], position) * math.tau for i in range(count)]
+        return [let("cos", T.cos(angle)) for angle in angles], [let("sin", T.sin(angle)) for angle in angles]
+
+    def lane_sum(self, value: Expr) -> Expr:
+        return lane_reduce(lambda mine, other: mine + other, value, WARP)
+
+    def lane_any(self, condition: Expr) -> Expr:
+        return let("in_any_lane", T.cuda.any_sync(_all_lanes(), as_expr(condition))) != 0
+
+    def lane_prefix(self, value: Expr, lane: Expr) -> Expr:
+        for step in (1, 2, 4, 8, 16):
+            earlier = let("earlier", T.tvm_warp_shuffle_up(_all_lanes(), value, step, WARP, WARP))
+            value = let("prefix", value + select(lane >= step, earlier, 0))
+        return value
+
+    def first_lane(self, condition: Expr) -> Expr:
+        return let("first_lane", T.cuda.ffs_u32(T.cuda.ballot_sync(_all_lanes(), as_expr(condition))) - 1)
+
+    def from_lane(self, value: Expr, lane: Expr) -> Expr:
+        return let("from_lane", T.tvm_warp_shuffle(_all_lanes(), value, lane, WARP, WARP))
+
+
+def _in_words(offset: Expr, element_bytes: int) -> Expr:
+    return offset if element_bytes == 4 else offset >> 2 // element_bytes

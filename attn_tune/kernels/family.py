@@ -1,0 +1,112 @@
+"""The contract of a kernel family: rules that need no TVM, and the name of a generator that does."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from attn_tune.errors import AttnTuneError
+from attn_tune.problem.spec import Spec
+from attn_tune.problem.workload import Shape
+from attn_tune.space.config import RUN_TIME_KNOBS, Config
+from attn_tune.space.device import Device
+from attn_tune.space.search_space import SearchSpace, shipped_space
+
+MAX_PARTITIONS = 32
+MAX_SCRATCH_PER_UNIT = 2**19
+
+
+def ceil_to(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def power_of_two(value: float) -> int:
+    """The least power of two that is at least `value`."""
+    return 1 << max(int(-(-value // 1)) - 1, 0).bit_length()
+
+
+def mean_rows(spec: Spec, shape: Shape) -> float:
+    """A sequence has a row for each of its queries and each query head of one KV head."""
+    return spec.group * max(shape.queries / max(shape.batch, 1), 1)
+
+
+def most_rows(spec: Spec, shape: Shape) -> int:
+    ragged_bound = shape.queries // max(shape.batch, 1) if spec.layout == "dense" else shape.queries - shape.batch + 1
+    return spec.group * max(shape.max_q_len or ragged_bound, 1)
+
+
+@dataclass(frozen=True)
+class Tiling(ABC):
+    """A family's compile-time knobs for one spec and device, as further fields, with the sizes that follow from them."""
+
+    spec: Spec
+    device: Device
+
+    family: ClassVar[str]
+    targets: ClassVar[tuple[str, ...]]
+    generator: ClassVar[str]  # a module with generate(access, tiling, dialect) -> list[Launch]
+
+    @classmethod
+    def space(cls) -> SearchSpace:
+        return shipped_space(cls.family)
+
+    @classmethod
+    def refusal(cls, spec: Spec, device: Device) -> str | None:
+        """Why the family cannot serve this spec here, if it cannot."""
+        return None
+
+    @classmethod
+    @abstractmethod
+    def preferred(cls, spec: Spec, shape: Shape, device: Device) -> Mapping[str, int]:
+        """Knobs that are good without tuning. They need not be legal: the default is the nearest config that is."""
+
+    @property
+    @abstractmethod
+    def tile_rows(self) -> int:
+        """Rows that one block or thread takes at a time."""
+
+    @property
+    @abstractmethod
+    def fits(self) -> bool:
+        """Whether the generator can build these knobs within the device's limits."""
+
+    @abstractmethod
+    def suits(self, shape: Shape) -> bool:
+        """Whether these knobs are worth measuring on this shape."""
+
+    @property
+    def partial_floats(self) -> int:
+        """The scratch of one partition: each row's sums, then each row's largest score and total weight."""
+        return self.tile_rows * self.spec.v_dim + ceil_to(2 * self.tile_rows, 4)
+
+    def allows(self, partitions: int) -> bool:
+        return 0 <= partitions <= MAX_PARTITIONS and 4 * partitions * self.partial_floats <= MAX_SCRATCH_PER_UNIT
+
+    @classmethod
+    def is_legal(cls, spec: Spec, device: Device, config: Config) -> bool:
+        """Also for a config from a file, which may hold anything."""
+        if config.knobs.keys() != cls.space().knobs.keys() or cls.refusal(spec, device):
+            return False
+        if not all(type(value) is int and value >= (name != "partitions") for name, value in config.values):
+            return False
+        tiling = cls(spec, device, **config.build_knobs)
+        return tiling.fits and tiling.allows(config.knobs["partitions"])
+
+    @classmethod
+    def configs(cls, spec: Spec, device: Device, space: SearchSpace, shape: Shape | None = None) -> Iterator[Config]:
+        """The legal configs of a space; given a shape, only those that suit it."""
+        run_time = list(space.points(list(RUN_TIME_KNOBS)))
+        for knobs in space.points([name for name in space.knobs if name not in RUN_TIME_KNOBS]):
+            tiling = cls(spec, device, **knobs)
+            if tiling.fits and (shape is None or tiling.suits(shape)):
+                yield from (Config.of(cls.family, knobs | r) for r in run_time if tiling.allows(r["partitions"]))
+
+    @classmethod
+    def default(cls, spec: Spec, shape: Shape, device: Device) -> Config:
+        wanted = Config.of(cls.family, cls.preferred(spec, shape, device))
+        if cls.is_legal(spec, device, wanted):
+            return wanted
+        nearest = min(cls.configs(spec, device, cls.space()), key=wanted.distance, default=None)
+        if nearest is None:
+            raise AttnTuneError(f"no {cls.family} config fits {spec} on {device.name}")
+        return nearest

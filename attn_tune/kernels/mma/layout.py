@@ -1,0 +1,72 @@
+"""Where a thread stands in an mma block, and where tiles lie in its shared memory.
+
+A row of a tile is whole 128-byte lines. Within a line, 16-byte chunk c of row r lies at c ^ (r % 8), so that the eight
+rows of an ldmatrix fall into different banks.
+"""
+
+from dataclasses import dataclass
+
+from attn_tune.kernels.dialects.cuda import WARP, ptx, shared_address, sync_block, sync_warp
+from attn_tune.kernels.dialects.dialect import Place
+from attn_tune.kernels.emit import Expr, cast, divide, let, remainder
+from attn_tune.kernels.memory import Memory
+from attn_tune.kernels.mma.rules import LINE_BYTES, MmaTiling
+
+CHUNK_BYTES = 16
+LINE_CHUNKS = LINE_BYTES // CHUNK_BYTES
+
+
+def swizzled(row: Expr, chunk: Expr, row_bytes: int) -> Expr:
+    return row * row_bytes + (chunk ^ (row & LINE_CHUNKS - 1)) * CHUNK_BYTES
+
+
+def advanced(address: Expr, chunks: int) -> Expr:
+    """The swizzled address `chunks` further along the row, given one whose chunk has none of those bits set.
+
+    All tiles start on a line, so an xor moves within the line, and the rest becomes an instruction's constant offset.
+    """
+    return (address ^ chunks % LINE_CHUNKS * CHUNK_BYTES) + chunks // LINE_CHUNKS * LINE_BYTES
+
+
+@dataclass(frozen=True)
+class Seat:
+    tiling: MmaTiling
+    shared: Memory
+    shared_base: Expr  # its address as PTX wants it
+    thread: Expr
+    lane: Expr
+    team: Expr
+    team_warp: Expr
+    first_row: Expr  # of this warp, in the tile
+    first_column: Expr  # of this warp, in the output
+
+    @classmethod
+    def of(cls, tiling: MmaTiling, place: Place, shared: Memory) -> "Seat":
+        warp = divide(place.thread, WARP)
+        team_warp = let("team_warp", remainder(warp, tiling.team_warps))
+        return cls(
+            tiling,
+            shared,
+            shared_address(shared),
+            place.thread,
+            let("lane", remainder(place.thread, WARP)),
+            let("team", divide(warp, tiling.team_warps)) if tiling.teams > 1 else 0,
+            team_warp,
+            let("warp_row", divide(team_warp, tiling.dim_warps) * tiling.warp_rows),
+            let("warp_column", remainder(team_warp, tiling.dim_warps) * tiling.warp_dims),
+        )
+
+    def k_tile(self, slot: Expr) -> Expr:
+        """In bytes from the start of shared memory, where Q lies."""
+        return self.tiling.q_bytes + (self.team * self.tiling.stages + slot) * self.tiling.stage_bytes
+
+    def v_tile(self, slot: Expr) -> Expr:
+        return self.k_tile(slot) + (0 if self.tiling.spec.v_in_k else self.tiling.keys * self.tiling.k_row_bytes)
+
+    def sync_team(self) -> None:
+        if self.tiling.team_warps == 1:
+            sync_warp()
+        elif self.tiling.teams == 1:
+            sync_block()
+        else:
+            ptx("bar.sync", cast(1 + self.team, "uint32"), self.tiling.team_warps * WARP)

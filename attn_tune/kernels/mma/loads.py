@@ -1,0 +1,127 @@
+"""Asynchronous copies of queries, keys and values into shared memory, and their rotation there.
+
+Eight lanes copy one line of a row, so a warp takes four rows at a time. What is not wanted is filled with zeros and
+never read: masking its score would not be enough, since 0 x NaN is NaN.
+"""
+
+from collections.abc import Callable
+
+from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, ptx
+from attn_tune.kernels.emit import (
+    Cell,
+    Expr,
+    all_of,
+    any_of,
+    cast,
+    divide,
+    let,
+    negate,
+    remainder,
+    select,
+    stride_loop,
+)
+from attn_tune.kernels.memory import Memory
+from attn_tune.kernels.mma.layout import CHUNK_BYTES, LINE_CHUNKS, Seat, swizzled
+from attn_tune.kernels.mma.rules import LINE_BYTES
+from attn_tune.kernels.pieces.rope import Rotator
+from attn_tune.kernels.pieces.tile import Tile
+from attn_tune.problem.dtypes import item_bytes
+
+ROWS_AT_ONCE = WARP // LINE_CHUNKS
+
+
+def commit_copies() -> None:
+    ptx("cp.async.commit_group")
+
+
+def await_copies(still_pending: int) -> None:
+    ptx("cp.async.wait_group", still_pending)
+
+
+def _copy_row(seat: Seat, source: Memory, offset: Expr, wanted: Expr, widths: tuple[int, int], target: Expr) -> None:
+    """This lane's chunks of one row, which is padded with zeros from the first of `widths` to the second."""
+    per_chunk, chunk = CHUNK_BYTES // item_bytes(source.dtype), seat.lane & LINE_CHUNKS - 1
+    chunks, padded = (width // per_chunk for width in widths)
+    first, target = let("source", offset + chunk * per_chunk), let("target", seat.shared_base + target)
+    for line, start in enumerate(range(0, padded, LINE_CHUNKS)):
+        size = select(all_of(wanted, start + LINE_CHUNKS <= chunks or start + chunk < chunks), CHUNK_BYTES, 0)
+        address = source.address(first + start * per_chunk)
+        ptx(
+            "cp.async.cg.shared.global.L2::128B",
+            cast(target + line * LINE_BYTES, "uint32"),
+            address,
+            CHUNK_BYTES,
+            cast(size, "uint32"),
+        )
+
+
+def copy_queries(seat: Seat, tile: Tile) -> None:
+    tiling, q = seat.tiling, tile.access.q
+    with stride_loop(
+        "row", divide(seat.thread, LINE_CHUNKS), tiling.tile_rows, tiling.block_threads // LINE_CHUNKS, 4
+    ) as row:
+        target = swizzled(row, seat.lane & LINE_CHUNKS - 1, tiling.q_row_bytes)
+        widths = tiling.spec.head_dim, tiling.score_dims
+        _copy_row(seat, q, q.offset(*tile.row(row).index), row < tile.rows, widths, target)
+
+
+class KeyLoader:
+    """Each warp of a team copies a run of consecutive rows, so that it usually needs a single page."""
+
+    def __init__(self, seat: Seat, tile: Tile) -> None:
+        self._seat, self._tile = seat, tile
+        self._warp_rows = seat.tiling.keys // seat.tiling.team_warps
+        self._first_row = let("copy_row", seat.team_warp * self._warp_rows + divide(seat.lane, LINE_CHUNKS))
+        run = tile.access.keys.run_length(self._warp_rows)
+        self._rows_per_entry = run if run % ROWS_AT_ONCE == 0 else ROWS_AT_ONCE
+        self.bad = Cell("bad", False)
+
+    def look_up(self, first_key: Expr, wanted: Expr) -> list[list[Expr]]:
+        """Starts loading the page-table entries that `copy` needs for this step."""
+        keys = [first_key + self._first_row + row for row in range(0, self._warp_rows, self._rows_per_entry)]
+        return [self._tile.look_up(key, all_of(wanted, key < self._tile.keys.length)) for key in keys]
+
+    def copy(self, first_key: Expr, entries: list[list[Expr]], slot: Expr) -> None:
+        seat, tile, tiling, spec = self._seat, self._tile, self._seat.tiling, self._seat.tiling.spec
+        chunk = seat.lane & LINE_CHUNKS - 1
+        for number, entry in enumerate(entries):
+            first_row = self._first_row + number * self._rows_per_entry
+            k, v, bad = tile.locate(let("key", first_key + first_row), entry)
+            for further in range(0, self._rows_per_entry, ROWS_AT_ONCE):
+                row = first_row + further
+                seen = let("seen", tile.span.has(first_key + row))
+                self.bad.value = any_of(self.bad.value, all_of(seen, bad))
+                k_row, v_row = (
+                    start + tile.access.keys.further(memory, further)
+                    for start, memory in ((k, tile.access.k), (v, tile.access.v))
+                )
+                wanted = all_of(seen, negate(bad))
+                target = seat.k_tile(slot) + swizzled(row, chunk, tiling.k_row_bytes)
+                _copy_row(seat, tile.access.k, k_row, wanted, (spec.head_dim, tiling.score_dims), target)
+                if not spec.v_in_k:  # columns past v_dim may hold anything: they are never stored
+                    target = seat.v_tile(slot) + swizzled(row, chunk, tiling.v_row_bytes)
+                    _copy_row(seat, tile.access.v, v_row, wanted, (spec.v_dim, spec.v_dim), target)
+
+
+def rotate_rows(
+    seat: Seat,
+    rotator: Rotator,
+    start: Expr,
+    shape: tuple[Expr, int],
+    workers: tuple[Expr, int],
+    position: Callable[[Expr], Expr],
+) -> None:
+    """Rotates a tile of `shape` (rows, bytes in a row) in place. Each of `workers` (index, count) takes 8 pairs at a time."""
+    assert isinstance(rotator.dialect, CudaDialect)
+    dialect, memory, parts = rotator.dialect, seat.shared.viewed_as(seat.tiling.spec.dtype), rotator.rotary_dim // 16
+    with stride_loop("item", workers[0], shape[0] * parts, workers[1], unroll=2) as item:
+        row, part = let("row", divide(item, parts)), let("part", remainder(item, parts))
+        chunks = (2 * part, 2 * part + 1) if rotator.interleaved else (part, part + parts)
+        offsets = [let("offset", (start + swizzled(row, chunk, shape[1])) >> 1) for chunk in chunks]
+        first, second = (dialect.load_floats(memory, offset, 8, aligned=True) for offset in offsets)
+        if rotator.interleaved:
+            values = dialect.zip(*rotator.turn(*dialect.unzip(first + second), part * 8, 8, position(row)))
+        else:
+            values = [value for half in rotator.turn(first, second, part * 8, 8, position(row)) for value in half]
+        for offset, half in zip(offsets, (values[:8], values[8:]), strict=True):
+            dialect.store_floats(memory, offset, half, aligned=True)

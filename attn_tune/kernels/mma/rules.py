@@ -1,0 +1,148 @@
+"""Which configs of the mma family are legal, and which is good without tuning."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from attn_tune.kernels.family import ceil_to, mean_rows, most_rows, power_of_two
+from attn_tune.kernels.gpu_rules import GpuTiling
+from attn_tune.problem.dtypes import item_bytes
+from attn_tune.problem.spec import ALIGNMENT_BYTES, Spec
+from attn_tune.problem.workload import Shape
+from attn_tune.space.device import Device
+
+LINE_BYTES = 128  # rows in shared memory are whole lines, whose 16-byte chunks are swizzled
+MAX_WARPS, MAX_FRAGMENT_REGISTERS, REGISTERS_WITH_Q = 8, 200, 168
+
+
+@dataclass(frozen=True)
+class MmaTiling(GpuTiling):
+    """A team is the row_warps x dim_warps warps that share a pipeline of keys; a block has key_warps teams."""
+
+    warp_rows: int
+    row_warps: int
+    key_warps: int
+    dim_warps: int
+    keys: int
+    stages: int
+
+    family = "mma"
+    targets = ("cuda",)
+    generator = "attn_tune.kernels.mma.generate"
+
+    @classmethod
+    def refusal(cls, spec: Spec, device: Device) -> str | None:
+        reasons = {
+            "it needs sm_80 or later": device.capability < 80,
+            "its products would round float32 inputs": spec.dtype == "float32",
+            f"it needs rows that start at multiples of {ALIGNMENT_BYTES} bytes": not spec.aligned,
+            "it reads FP8 on sm_89 or later": spec.fp8 and device.capability < 89,
+            "it needs FP8 heads to be a multiple of 16 wide": spec.fp8 and (spec.head_dim | spec.v_dim) % 16 > 0,
+            "it needs rotary_dim to be a multiple of 16": spec.rotary_dim % 16 > 0,
+            "it cannot rotate keys that are FP8 or also the values": spec.rotary_dim and (spec.fp8 or spec.v_in_k),
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
+
+    @classmethod
+    def preferred(cls, spec: Spec, shape: Shape, device: Device) -> Mapping[str, int]:
+        rows, wide = mean_rows(spec, shape), max(spec.head_dim, spec.v_dim) > 128
+        dim_warps = power_of_two(spec.v_dim / 256)
+        row_warps = min(power_of_two(rows / 16), 4)
+        narrow = spec.head_dim * item_bytes(spec.kv_dtype) <= 128
+        return {
+            "warp_rows": 32 if rows > 512 and not wide else 16,
+            "row_warps": row_warps,
+            "key_warps": max((2 if wide else 4) // (row_warps * dim_warps), 1),
+            "dim_warps": dim_warps,
+            "keys": min(16 * row_warps * (2 if narrow else 1), 32 if wide else 64),
+            "stages": 2 if row_warps == 4 else 3,
+            "partitions": 2 if shape.batch <= 8 else 4,
+            "partition_keys": 64 if row_warps == 1 else 128,
+        }
+
+    @property
+    def tile_rows(self) -> int:
+        return self.warp_rows * self.row_warps
+
+    @property
+    def teams(self) -> int:
+        return self.key_warps
+
+    @property
+    def team_warps(self) -> int:
+        return self.row_warps * self.dim_warps
+
+    @property
+    def block_threads(self) -> int:
+        return 32 * self.team_warps * self.teams
+
+    @property
+    def fragment_dims(self) -> int:
+        """Columns of K or V that one ldmatrix covers."""
+        return 32 // item_bytes(self.spec.kv_dtype)
+
+    @property
+    def score_dims(self) -> int:
+        """The head, padded with zeros to whole fragments."""
+        return ceil_to(self.spec.head_dim, self.fragment_dims)
+
+    @property
+    def warp_dims(self) -> int:
+        """Output columns of one warp. Warps divide a head at line boundaries, where the swizzle repeats."""
+        line_dims = LINE_BYTES // item_bytes(self.spec.kv_dtype)
+        return ceil_to(-(-self.spec.v_dim // self.dim_warps), line_dims if self.dim_warps > 1 else self.fragment_dims)
+
+    @property
+    def q_row_bytes(self) -> int:
+        return ceil_to(2 * self.score_dims, LINE_BYTES)
+
+    @property
+    def k_row_bytes(self) -> int:
+        read_as_v = self.warp_dims * self.dim_warps if self.spec.v_in_k else 0
+        return ceil_to(max(self.score_dims, read_as_v) * item_bytes(self.spec.kv_dtype), LINE_BYTES)
+
+    @property
+    def v_row_bytes(self) -> int:
+        own = ceil_to(self.warp_dims * self.dim_warps * item_bytes(self.spec.kv_dtype), LINE_BYTES)
+        return self.k_row_bytes if self.spec.v_in_k else own
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.keys * (self.k_row_bytes + (0 if self.spec.v_in_k else self.v_row_bytes))
+
+    @property
+    def q_bytes(self) -> int:
+        return self.tile_rows * self.q_row_bytes
+
+    @property
+    def loop_bytes(self) -> int:
+        return self.q_bytes + self.teams * self.stages * self.stage_bytes
+
+    @property
+    def fragment_registers(self) -> int:
+        """Of one thread, for its output sums and its scores."""
+        return self.warp_rows * (self.warp_dims + self.keys) // 32
+
+    @property
+    def q_in_registers(self) -> bool:
+        return self.fragment_registers + self.warp_rows * self.score_dims // 64 <= REGISTERS_WITH_Q
+
+    @property
+    def fits(self) -> bool:
+        return (
+            self.warp_rows % 16 == 0
+            and self.keys % 16 == 0
+            and self.keys % (4 * self.team_warps) == 0  # a warp copies four rows at a time
+            and self.stages >= 2
+            and self.team_warps * self.teams <= MAX_WARPS
+            and self.warp_dims * (self.dim_warps - 1) < self.spec.v_dim
+            and self.fragment_registers <= MAX_FRAGMENT_REGISTERS
+            and self.shared_bytes <= self.device.shared_bytes
+        )
+
+    def suits(self, shape: Shape) -> bool:
+        fewest_rows = min(mean_rows(self.spec, shape) / 8, 32)
+        return (
+            fewest_rows <= self.tile_rows <= max(16, power_of_two(most_rows(self.spec, shape)))
+            and (self.dim_warps == 1 or self.warp_dims >= 128)
+            and self.block_threads >= 64
+        )

@@ -1,0 +1,95 @@
+"""The life of a CUDA block, around a family's loop over keys: find a tile, then join, store and merge its sums."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from attn_tune.kernels.dialects.cuda import CudaDialect, shared_memory, sync_block, sync_block_any
+from attn_tune.kernels.dialects.dialect import Floats, Launch, Place
+from attn_tune.kernels.emit import Expr, any_of, clamp, divide, let, remainder, stride_loop, when
+from attn_tune.kernels.gpu_rules import MAILBOX_BYTES, GpuTiling
+from attn_tune.kernels.memory import Memory
+from attn_tune.kernels.pieces.access import Access
+from attn_tune.kernels.pieces.output import fill_padding, poisoned
+from attn_tune.kernels.pieces.partials import Partials
+from attn_tune.kernels.pieces.rendezvous import Rendezvous
+from attn_tune.kernels.pieces.schedule import Schedule, most_items
+from attn_tune.kernels.pieces.softmax import State, combine
+from attn_tune.kernels.pieces.tile import Tile
+
+# Up to here each item gets a block, and the hardware balances them. Past it blocks take several, which bounds the time
+# that all of them together spend on reading the lengths.
+MOST_BLOCKS_PER_UNIT = 48
+TEAMS_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Staging:
+    """Each team's state for each row, in the shared memory that the loop over keys has left."""
+
+    memory: Memory
+    tiling: GpuTiling
+    dialect: CudaDialect
+
+    def _row(self, team: Expr, row: Expr) -> Expr:
+        return (team * self.tiling.tile_rows + row) * self.tiling.staged_row_floats
+
+    def store_sums(self, team: Expr, row: Expr, column: Expr, sums: Floats) -> None:
+        self.dialect.store_floats(self.memory, self._row(team, row) + column, sums, aligned=True)
+
+    def store_weights(self, team: Expr, row: Expr, top: Expr, total: Expr) -> None:
+        self.store_sums(team, row, self.tiling.spec.v_dim, [top, total])
+
+    def _load(self, team: int, row: Expr, column: Expr) -> State:
+        start = self._row(team, row)
+        top, total = self.dialect.load_floats(self.memory, start + self.tiling.spec.v_dim, 2, aligned=True)
+        return State(
+            top, total, self.dialect.load_floats(self.memory, start + column, self.dialect.columns, aligned=True)
+        )
+
+    def joined(self, row: Expr, column: Expr) -> State:
+        states: list[State] = []
+        for first in range(0, self.tiling.teams, TEAMS_AT_ONCE):
+            teams = range(first, min(first + TEAMS_AT_ONCE, self.tiling.teams))
+            states = [combine(self.dialect, states + [self._load(team, row, column) for team in teams])]
+        return states[0]
+
+
+@dataclass(frozen=True)
+class Sums:
+    """What a family's loop over keys ends with."""
+
+    bad: Expr  # whether this thread met a bad page-table entry
+    stage: Callable[[Staging], None]
+
+
+def block_launch(
+    access: Access, tiling: GpuTiling, dialect: CudaDialect, attend: Callable[[Tile, Place, Memory], Sums]
+) -> Launch:
+    bound = most_items(access, tiling.tile_rows)
+
+    def body(place: Place) -> None:
+        shared = shared_memory(tiling.shared_bytes)
+        staging = Staging(shared.viewed_as("float32"), tiling, dialect)
+        mailbox = replace(shared.viewed_as("int32"), base=(tiling.shared_bytes - MAILBOX_BYTES) // 4)
+        schedule = Schedule(access, dialect, place, tiling.tile_rows, bound)
+        with schedule.tiles() as tile:
+            rendezvous = access.split and Rendezvous(tile, place, access.split.counters)
+            sums = attend(tile, place, shared)
+            bad = let("bad", any_of(sync_block_any(sums.bad), tile.bad))
+            sums.stage(staging)
+            sync_block()
+            partials, parts = Partials(tile, tiling, dialect), access.spec.v_dim // dialect.columns
+            with stride_loop(
+                "part", place.thread, tile.rows * parts, place.threads, 4 if tiling.teams == 1 else 1
+            ) as part:
+                row, column = let("row", divide(part, parts)), let("column", remainder(part, parts) * dialect.columns)
+                state = staging.joined(row, column)
+                partials.store(row, column, replace(state, total=poisoned(access, state.total, bad)))
+            if rendezvous:
+                rendezvous.merge(partials, dialect, mailbox)
+            with when(bound > place.blocks):
+                sync_block()
+        fill_padding(access, dialect, place, schedule.broken)
+
+    blocks = clamp(bound, 1, access.units * MOST_BLOCKS_PER_UNIT)
+    return Launch(blocks, tiling.block_threads, body, access.keys.tables())

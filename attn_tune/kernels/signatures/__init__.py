@@ -1,0 +1,1 @@
+"""Adapters from a function signature to the accessors that kernel bodies use."""

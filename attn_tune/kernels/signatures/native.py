@@ -1,0 +1,115 @@
+"""attn-tune's own signature: the table of kernels/arguments.py."""
+
+import math
+from dataclasses import replace
+
+from attn_tune.kernels.arguments import attention_arguments
+from attn_tune.kernels.dialects.dialect import Dialect
+from attn_tune.kernels.emit import Expr, absolute, all_of, cast, let, minimum, reinterpret, require, when
+from attn_tune.kernels.family import MAX_PARTITIONS, Tiling
+from attn_tune.kernels.memory import Memory
+from attn_tune.kernels.pieces.access import Access, CacheScale, LogSumExp, Mask, Rotation, Split
+from attn_tune.kernels.pieces.keys import MAX_KEYS, DenseKeys, Keys, PagedKeys, RaggedKeys
+from attn_tune.kernels.pieces.queries import Queries
+from attn_tune.kernels.signatures.function import launches_of, reporting_faults
+from attn_tune.kernels.signatures.unpack import Unpacked
+from attn_tune.problem.spec import Spec
+
+MAX_UNITS = 1024
+
+
+def emit_attention(tiling: Tiling, dialect: Dialect) -> None:
+    spec = tiling.spec
+    given = Unpacked(attention_arguments(spec), dialect)
+    access = _access(spec, given, _split(tiling, given))
+    rows = (cast(access.queries.tokens, "int64") + access.queries.batch) * spec.q_heads
+    require(rows < 2**30, "a call may have at most 2^30 queries times heads")
+    if spec.v_in_k:
+        same = [k == v for k, v in zip(access.k.strides[:-1], access.v.strides[:-1], strict=True)]
+        require(
+            all_of(reinterpret("uint64", access.k.pointer) == reinterpret("uint64", access.v.pointer), *same),
+            "v must be a view of k",
+        )
+    with when(access.queries.tokens > 0):
+        with reporting_faults(dialect, given.memories["counters"]) as fault:  # a CPU has no other use for them
+            dialect.launch(launches_of(tiling, replace(access, fault=fault), dialect), given.device_id)
+
+
+def _split(tiling: Tiling, given: Unpacked) -> Split:
+    units, partitions, least_keys = (given.scalars[name] for name in ("units", "partitions", "partition_keys"))
+    legal = all_of(units > 0, units <= MAX_UNITS, partitions >= 0, partitions <= MAX_PARTITIONS, least_keys > 0)
+    require(legal, "units, partitions or partition_keys is out of range")
+    slots = let("slots", units * partitions)
+    require(given.sizes["partial_floats"] >= cast(slots, "int64") * tiling.partial_floats, "partials is too small")
+    require(given.sizes["counter_words"] > slots, "counters is too small")
+    return Split(slots, least_keys, given.memories["partials"], given.memories["counters"])
+
+
+def _access(spec: Spec, given: Unpacked, split: Split) -> Access:
+    memories, scalars = given.memories, given.scalars
+    window, sink_tokens = (
+        let(name, minimum(scalars[name], MAX_KEYS)) if name in scalars else None for name in ("window", "sink_tokens")
+    )
+    require(
+        all_of(window is None or window > 0, sink_tokens is None or sink_tokens >= 0),
+        "window or sink_tokens is out of range",
+    )
+    rotation = mask = None
+    if spec.rotary_dim:
+        rotation = Rotation(
+            memories["rope_turns"], scalars["rope_factor"], given.indices("q_positions"), given.indices("kv_offsets")
+        )
+    if spec.mask:
+        ragged = () if spec.layout == "dense" else (given.sizes["mask_width"], given.indices("mask_lens"))
+        mask = Mask(memories["mask"], *ragged)
+    return Access(
+        spec,
+        _queries(spec, given),
+        _keys(spec, given),
+        memories["q"],
+        by_token_and_head(memories["k"], spec.kv_layout),
+        by_token_and_head(memories["v"], spec.kv_layout),
+        memories["out"],
+        LogSumExp(memories["lse"], math.log(2)),
+        scalars["scale"],
+        scalars["units"],
+        split,
+        window=window,
+        sink_tokens=sink_tokens,
+        softcap=scalars.get("softcap"),
+        sinks=given.head_values("sinks", spec.dtype),
+        alibi_slopes=given.head_values("alibi_slopes", spec.dtype),
+        mask=mask,
+        rotation=rotation,
+        k_scale=CacheScale(scalars.get("k_scale", 1.0), memories.get("k_scales")),
+        v_scale=CacheScale(scalars.get("v_scale", 1.0), memories.get("v_scales")),
+    )
+
+
+def by_token_and_head(cache: Memory, kv_layout: str) -> Memory:
+    """The axes in the order [..., token, head]. The token stride is 32-bit, which shortens the inner loops."""
+    *outer, token, head, _ = cache.strides
+    if kv_layout == "HND":
+        token, head = head, token
+    require(absolute(token) < 2**31, "consecutive keys must be less than 2^31 elements apart")
+    return replace(cache, strides=(*outer, let("token_stride", cast(token, "int32")), head))
+
+
+def _queries(spec: Spec, given: Unpacked) -> Queries:
+    batch = given.sizes["batch"]
+    if spec.layout != "dense":
+        return Queries(batch, given.sizes["tokens"], indptr=given.indices("q_indptr"))
+    tokens = minimum(cast(batch, "int64") * given.sizes["q_len"], 2**30)
+    return Queries(batch, let("tokens", cast(tokens, "int32")), given.sizes["q_len"], batch_axis=True)
+
+
+def _keys(spec: Spec, given: Unpacked) -> Keys:
+    if spec.layout == "dense":
+        return DenseKeys(given.sizes["kv_len"], given.indices("kv_starts"), given.indices("kv_ends"))
+    if spec.layout == "ragged":
+        return RaggedKeys(given.sizes["kv_tokens"], given.indices("kv_indptr"))
+    table, lengths, listed = given.indices("page_table"), given.indices("kv_lens"), given.sizes["listed_pages"]
+    indptr = given.indices("page_indptr") if spec.page_list == "csr" else None
+    last: tuple[Expr, ...] = (listed - 1,) if indptr else (given.sizes["batch"] - 1, listed - 1)
+    words = let("table_words", cast(minimum(table.words.offset(*last) + 1, 2**30), "int32"))
+    return PagedKeys(spec.page_size, given.sizes["pages"], table, listed, words, lambda b, _: lengths.at(b), indptr)

@@ -1,0 +1,1 @@
+"""Where a search may look: knobs, their values, and the limits of a device."""

@@ -1,0 +1,40 @@
+"""A config: one point of a family's search space."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+# Every family has these, and takes them as arguments of the call: one build serves all their values.
+RUN_TIME_KNOBS = ("partitions", "partition_keys")
+
+
+@dataclass(frozen=True)
+class Config:
+    family: str
+    values: tuple[tuple[str, int], ...]
+
+    @classmethod
+    def of(cls, family: str, knobs: Mapping[str, int]) -> "Config":
+        return cls(family, tuple(sorted(knobs.items())))
+
+    @cached_property
+    def knobs(self) -> dict[str, int]:
+        return dict(self.values)
+
+    @cached_property
+    def build_knobs(self) -> dict[str, int]:
+        return {name: value for name, value in self.values if name not in RUN_TIME_KNOBS}
+
+    @property
+    def key(self) -> str:
+        return json.dumps(self.knobs)
+
+    def distance(self, other: "Config") -> float:
+        """In doublings, over the knobs of two configs of one family."""
+        pairs = zip(self.values, other.values, strict=True)
+        return sum(abs(math.log2(max(mine, 0.5) / max(theirs, 0.5))) for (_, mine), (_, theirs) in pairs)
+
+    def __str__(self) -> str:
+        return " ".join([self.family, *(f"{name}={value}" for name, value in self.values)])

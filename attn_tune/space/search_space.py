@@ -1,0 +1,60 @@
+"""Search spaces: the values that each knob of a family may take, read from TOML."""
+
+import math
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from attn_tune.errors import InputError
+from attn_tune.problem.fields import one_of, record, whole
+from attn_tune.problem.files import read_document
+
+MAX_POINTS, MAX_KNOB_VALUE = 2_000_000, 2**20
+
+
+@dataclass(frozen=True)
+class SearchSpace:
+    family: str
+    knobs: Mapping[str, tuple[int, ...]]
+
+    def points(self, names: list[str]) -> Iterator[dict[str, int]]:
+        """Every combination of the named knobs' values."""
+        return (dict(zip(names, values, strict=True)) for values in product(*(self.knobs[name] for name in names)))
+
+
+@cache
+def shipped_space(family: str) -> SearchSpace:
+    document = tomllib.loads((resources.files("attn_tune.search_spaces") / f"{family}.toml").read_text("utf-8"))
+    return SearchSpace(family, {name: tuple(values) for name, values in document["knobs"].items()})
+
+
+def read_spaces(path: Path, known: Mapping[str, SearchSpace]) -> dict[str, SearchSpace]:
+    """A user's space, or a folder of them. A knob that a file leaves out keeps its values in `known`."""
+    files = sorted(path.glob("*.toml")) if path.is_dir() else [path]
+    if not files:
+        raise InputError(f"{path} holds no .toml file")
+    spaces = [
+        read_document(file, lambda data: _parse(tomllib.loads(data.decode("utf-8-sig")), known)) for file in files
+    ]
+    if len({space.family for space in spaces}) < len(spaces):
+        raise InputError(f"{path} holds two spaces for one family")
+    return {space.family: space for space in spaces}
+
+
+def _parse(document: Any, known: Mapping[str, SearchSpace]) -> SearchSpace:
+    record("a search space", document, ("family",), ("knobs",))
+    base = known[one_of("family", document["family"], known)]
+    knobs = dict(base.knobs)
+    for name, given in record(f"the knobs of {base.family}", document.get("knobs", {}), (), base.knobs).items():
+        values = given if isinstance(given, list) else [given]
+        if not values:
+            raise InputError(f"{name} has no values")
+        knobs[name] = tuple(sorted({whole(name, value, int(name != "partitions"), MAX_KNOB_VALUE) for value in values}))
+    if (points := math.prod(map(len, knobs.values()))) > MAX_POINTS:
+        raise InputError(f"the space has {points:,} points; the limit is {MAX_POINTS:,}")
+    return SearchSpace(base.family, knobs)

@@ -1,0 +1,50 @@
+"""From a program to a binary, for any device, present or not. TVM is imported on first use."""
+
+import hashlib
+import importlib
+import threading
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+from attn_tune import kernels
+from attn_tune.errors import AttnTuneError, CompileError
+from attn_tune.kernels.programs import Program
+from attn_tune.space.device import Device
+from attn_tune.targets import BACKENDS
+from attn_tune.targets.binary import Binary
+
+_one_at_a_time = threading.Lock()  # TVM's registries and the environment are shared
+
+
+@cache
+def fingerprint(target: str) -> str:
+    """Changes with the generators' source and the compilers' versions, and so with any kernel's code."""
+    backend = importlib.import_module(BACKENDS[target].package)
+    assert backend.__file__ is not None
+    files = [
+        *Path(kernels.__file__).parent.rglob("*.py"),
+        Path(__file__).with_name("lowering.py"),
+        Path(backend.__file__).with_name("compiler.py"),
+    ]
+    digest = hashlib.sha256(f"{metadata.version('apache-tvm')} {backend.compiler_version()}".encode())
+    for file in sorted(files):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def symbol_of(program: Program, device: Device) -> str:
+    """Names all that the code depends on, and so also addresses it in the cache."""
+    identity = (program.key, device.arch, device.lanes, fingerprint(device.target))
+    return f"{type(program).__name__.lower()}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}"
+
+
+def compile_program(program: Program, device: Device) -> Binary:
+    with _one_at_a_time:
+        compiler = importlib.import_module(f"{BACKENDS[device.target].package}.compiler")
+        try:
+            return compiler.compile_program(program, device, symbol_of(program, device))
+        except AttnTuneError:
+            raise
+        except Exception as error:
+            raise CompileError(f"{program.key} did not compile for {device.arch}: {error}") from error

@@ -1,0 +1,41 @@
+"""The passes from a generated function to machine code.
+
+Generators say exactly what they want, so TVM's optimizing passes are left out. They would take longer than all the rest,
+and the simplifier would undo choices such as where a value is computed.
+"""
+
+import tempfile
+from pathlib import Path
+
+import tvm
+from tvm.target import Target
+from tvm.tirx import PrimFunc, transform
+from tvm.tirx.build import split_host_device_mods, tir_to_runtime
+
+
+def build_module(function: PrimFunc, target: Target) -> tvm.runtime.Module:
+    module = tvm.IRModule({str(function.attrs["global_symbol"]): function})
+    passes = [
+        transform.BindTarget(target),
+        transform.LowerTIRxOpaque(),
+        transform.FlattenBuffer(),
+        transform.SplitHostDevice(),
+        transform.MakePackedAPI(),
+    ]
+    with target:
+        host, devices = split_host_device_mods(tvm.transform.Sequential(passes)(module))
+        host = transform.LowerIntrin()(transform.LowerTVMBuiltin()(host))
+        devices = {device: transform.LowerIntrin()(_may_alias(kernels)) for device, kernels in devices.items()}
+        return tir_to_runtime(host, devices, target.host)
+
+
+def _may_alias(kernels: tvm.IRModule) -> tvm.IRModule:
+    """Drops __restrict__, which would let loads move ahead of the wait for the previous kernel or another block."""
+    return tvm.IRModule({name: kernel.without_attr("tirx.noalias") for name, kernel in kernels.functions.items()})
+
+
+def object_code(module: tvm.runtime.Module) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.o")
+        module.write_to_file(str(path))
+        return path.read_bytes()

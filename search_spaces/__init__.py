@@ -1,0 +1,1 @@
+"""One TOML file per kernel family: its knobs and their values."""
