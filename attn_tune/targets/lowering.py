@@ -18,7 +18,6 @@ def build_module(function: PrimFunc, target: Target) -> tvm.runtime.Module:
     passes = [
         transform.BindTarget(target),
         transform.LowerTIRxOpaque(),
-        transform.FlattenBuffer(),
         transform.SplitHostDevice(),
         transform.MakePackedAPI(),
     ]
