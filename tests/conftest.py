@@ -1,0 +1,38 @@
+import os
+from functools import cache
+
+import pytest
+
+from attn_tune.errors import TargetUnavailableError
+from attn_tune.targets import open_target
+
+
+@cache
+def why_no_gpu() -> str | None:
+    try:
+        open_target("cuda")
+    except TargetUnavailableError as error:
+        return str(error)
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
+        pytest.skip(reason)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_folders(tmp_path_factory):
+    """Keeps tests out of the user's folders. All tests, in all of xdist's workers, share one kernel cache."""
+    own = tmp_path_factory.getbasetemp()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ATTN_TUNE_CACHE", str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"))
+        patch.setenv("ATTN_TUNE_DB", str(own / "session.db"))
+        for name in ("ATTN_TUNE_BUNDLE", "ATTN_TUNE_RECORD", "ATTN_TUNE_CHECK"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def empty_database(session_folders, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("ATTN_TUNE_DB", str(tmp_path_factory.mktemp("database") / "attn-tune.db"))
