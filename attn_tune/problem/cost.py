@@ -21,7 +21,7 @@ def cost_of(workload: Workload) -> Cost:
             continue
         positions, reach = np.arange(kv_len - q_len, kv_len), workload.window or q_len + kv_len
         first = (positions - reach + 1 - workload.sink_tokens).clip(0, kv_len)
-        end = (positions + (1 if spec.causal else reach)).clip(0, kv_len)
+        end = (positions + 1 if spec.causal else np.maximum(positions + reach, workload.sink_tokens)).clip(0, kv_len)
         scores += count * int((end - first).sum())
         keys += count * int(end[-1] - first[0])
     widths = spec.head_dim + spec.v_dim

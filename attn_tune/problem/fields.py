@@ -17,9 +17,13 @@ def whole(name: str, value: Any, least: int, most: int = INT32_MAX) -> int:
 
 
 def finite(name: str, value: Any, positive: bool = False) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value) or (positive and value <= 0):
-        raise InputError(f"{name} is {value!r}; it must be a {'positive' if positive else 'finite'} number")
-    return float(value)
+    try:
+        number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    except OverflowError:
+        number = math.inf
+    if not math.isfinite(number) or (positive and number <= 0):
+        raise InputError(f"{name} is {value!r:.60}; it must be a {'positive' if positive else 'finite'} number")
+    return number
 
 
 def flag(name: str, value: Any) -> bool:

@@ -34,9 +34,9 @@ class Rope:
         if self.rotary_dim is not None:
             whole("rotary_dim", self.rotary_dim, 2)
         if self.frequencies is not None:
-            self._set_per_pair("frequencies", [finite("a frequency", x) for x in np.ravel(self.frequencies).tolist()])
+            self._set_per_pair("frequencies", [finite("a frequency", x) for x in _flat(self.frequencies)])
         if self.axes is not None:
-            self._set_per_pair("axes", [whole("an axis", x, 0) for x in np.ravel(self.axes).tolist()])
+            self._set_per_pair("axes", [whole("an axis", x, 0) for x in _flat(self.axes)])
 
     def _set_per_pair(self, name: str, values: Sequence[float]) -> None:
         if not values or self.rotary_dim not in (None, 2 * len(values)):
@@ -120,3 +120,8 @@ class Rope:
     @classmethod
     def from_json(cls, value: Any) -> "Rope":
         return cls(**record("rope", value, (), [field.name for field in fields(cls)]))
+
+
+def _flat(values: Any) -> list[Any]:
+    """As objects, so that uneven lists reach the check of each element."""
+    return np.asarray(values, object).ravel().tolist()
