@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -53,13 +54,13 @@ def with_needles(call: Call, seed: int = 0) -> Call:
     """
     rng, q = np.random.default_rng(seed), call.q.copy()
     window, sink_tokens = call.options.get("window") or 0, call.options.get("sink_tokens", 0)
-    for sequence in np.flatnonzero(call.kv_lens):
+    for sequence in np.flatnonzero(call.kv_lens).tolist():
         kv_len, start = int(call.kv_lens[sequence]), int(call.q_starts[sequence])
         tokens = rng.permutation(call.q_starts[sequence + 1] - start)[:NEEDLE_TOKENS]
         positions = call.positions(sequence, tokens)[:, None]
         shape = (len(tokens), q.shape[1])
         blocks = [rng.integers(0, kv_len, shape) // size * size for size in (16, 16, 64, 256)]
-        edges = [1, sink_tokens, kv_len, positions + 1, positions + 1 - window, positions + window, *blocks]
+        edges: list[Any] = [1, sink_tokens, kv_len, positions + 1, positions + 1 - window, positions + window, *blocks]
         targets = (np.choose(rng.integers(0, len(edges), shape), edges) - rng.integers(0, 2, shape)).clip(0, kv_len - 1)
         for kv_head in range(call.kv_heads):
             heads = call.query_heads(kv_head)
@@ -99,7 +100,7 @@ def _lay_out_tokens(workload: Workload) -> tuple[dict[str, np.ndarray], np.ndarr
 def _lay_out_pages(
     workload: Workload, rng: np.random.Generator, poison: bool
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """The index arrays of a paged call, and which of its cache slots are unused. Page 0 is one that no sequence owns."""
+    """The index arrays of a paged call, and which of its cache slots are unused. No sequence owns page 0."""
     page_size, kv_lens = workload.spec.page_size, workload.kv_lens
     counts = -(-kv_lens // page_size)
     offsets, pages = _offsets(counts), 1 + rng.permutation(counts.sum()).astype(np.int32)

@@ -33,3 +33,13 @@ def test_a_needle_makes_one_value_the_output(options):
     values = call.cached("v", 0, 0, np.arange(500)).astype(float) * call.cache_scale("v", 0, 0)
     distances = np.linalg.norm(attend_all(call)[0][:, :, None] - values, axis=-1)
     assert (distances.min(axis=-1) < 0.1 * np.sqrt(128)).all()
+
+
+def test_needles_aim_at_both_sides_of_every_edge():
+    problem = workload((1, 100, 1000), q_heads=8, kv_heads=1, head_dim=128, window=300, sink_tokens=5)
+    call = with_needles(make_inputs(problem))
+    targets = (call.q.astype(float) @ call.cached("k", 0, 0, np.arange(1000)).astype(float).T).argmax(axis=-1)
+    ahead = targets - np.arange(900, 1000)[:, None]
+    for offset in (0, 1, -299, -300):
+        assert (ahead == offset).sum() > 20, offset
+    assert {0, 4, 5, 255, 256, 511, 512, 999} <= set(targets.flat)
