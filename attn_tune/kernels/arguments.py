@@ -6,6 +6,7 @@ which guard callers that are not Python.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
 from attn_tune.problem.spec import Spec
 
@@ -61,6 +62,7 @@ def page_axes(kv_layout: str, page_size: int | Size, heads: int) -> tuple[int | 
     return (PAGES, page_size, heads) if kv_layout == "NHD" else (PAGES, heads, page_size)
 
 
+@cache
 def attention_arguments(spec: Spec) -> Arguments:
     present = {
         "scale": ("float32", True),

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import ClassVar
 
 from attn_tune.errors import AttnTuneError
@@ -103,7 +104,11 @@ class Tiling(ABC):
 
     @classmethod
     def default(cls, spec: Spec, shape: Shape, device: Device) -> Config:
-        wanted = Config.of(cls.family, cls.preferred(spec, shape, device))
+        return cls._nearest_legal(spec, device, Config.of(cls.family, cls.preferred(spec, shape, device)))
+
+    @classmethod
+    @cache
+    def _nearest_legal(cls, spec: Spec, device: Device, wanted: Config) -> Config:
         if cls.is_legal(spec, device, wanted):
             return wanted
         nearest = min(cls.configs(spec, device, cls.space()), key=wanted.distance, default=None)

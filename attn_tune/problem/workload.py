@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -185,6 +185,13 @@ def _read_batch(entries: Any, layout: str) -> tuple[Group, ...]:
 
 def as_workload(value: Workload | Mapping[str, Any]) -> Workload:
     return value if isinstance(value, Workload) else Workload.from_json(value)
+
+
+def as_workloads(values: Iterable[Workload | Mapping[str, Any]] | str | Path) -> list[Workload]:
+    """From workloads, their JSON form, or the path of a file of them."""
+    if isinstance(values, str | Path):
+        return read_workloads(values)
+    return [as_workload(value) for value in ([values] if isinstance(values, Workload | Mapping) else values)]
 
 
 def read_workloads(path: str | Path) -> list[Workload]:

@@ -1,0 +1,1 @@
+"""Serving: from a call's tensors to a chosen, loaded and launched kernel."""

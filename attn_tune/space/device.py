@@ -23,6 +23,11 @@ class Device:
         """An NVIDIA GPU's compute capability times ten; 0 for other devices."""
         return int(self.arch[3:].rstrip("a")) if self.arch.startswith("sm_") else 0
 
+    def runs_code_of(self, other: "Device") -> bool:
+        if self.arch.startswith("x86-64") and other.arch.startswith("x86-64"):
+            return self.arch >= other.arch  # each level includes those before it
+        return self.arch == other.arch and self.shared_bytes >= other.shared_bytes
+
     @cached_property
     def key(self) -> str:
         """Times measured under one key never count for another."""

@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 
 class Backend(NamedTuple):
     package: str  # has compiler_version, device.open_device and compiler.compile_program
-    dlpack_device: int
+    dlpack_devices: tuple[int, ...]  # the host has two: plain and pinned memory
 
 
 # From the fastest kind of device to the slowest.
-BACKENDS = {"cuda": Backend("attn_tune.targets.cuda", 2), "llvm": Backend("attn_tune.targets.llvm", 1)}
+BACKENDS = {"cuda": Backend("attn_tune.targets.cuda", (2,)), "llvm": Backend("attn_tune.targets.llvm", (1, 3))}
 ALIASES = {"cpu": "llvm"}
 
 

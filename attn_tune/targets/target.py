@@ -38,11 +38,14 @@ class Target(ABC):
         return tensor
 
     def download(self, tensor: tvm_ffi.Tensor) -> np.ndarray:
-        """Of a contiguous tensor, once all work on the device has ended."""
+        """Once all work on the device has ended."""
         self.synchronize()
-        array = np.empty(tensor.shape, str(tensor.dtype))
-        self.copy(array.ctypes.data, tensor.data_ptr(), array.nbytes)
-        return array
+        reaches = [(extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.strides, strict=True)]
+        before = -sum(reach for reach in reaches if reach < 0)
+        span = np.empty(sum(map(abs, reaches)) + 1 if tensor.numel() else 0, str(tensor.dtype))
+        self.copy(span.ctypes.data, tensor.data_ptr() - before * span.itemsize, span.nbytes)
+        strides = [stride * span.itemsize for stride in tensor.strides]
+        return np.ndarray(tuple(tensor.shape), span.dtype, span, before * span.itemsize if span.size else 0, strides)
 
     def clone(self, tensor: tvm_ffi.Tensor) -> tvm_ffi.Tensor:
         twin = self.empty(tensor.shape, str(tensor.dtype))

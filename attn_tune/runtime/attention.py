@@ -1,0 +1,155 @@
+"""Plans the three attention calls: from their arguments to a spec and a shape, and from those to a kernel."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from attn_tune.errors import InputError
+from attn_tune.kernels.arguments import attention_arguments
+from attn_tune.kernels.families import scratch_size
+from attn_tune.kernels.programs import Attention
+from attn_tune.problem.dtypes import FLOATS, FP8
+from attn_tune.problem.fields import flag, one_of, whole
+from attn_tune.problem.spec import KV_LAYOUTS, Spec
+from attn_tune.problem.workload import Shape
+from attn_tune.runtime.checks import Tensors, check_are_tensors, shape_of
+from attn_tune.runtime.indices import check_attention_indices
+from attn_tune.runtime.libraries import dtype_name, library_of
+from attn_tune.runtime.options import (
+    SCALE_NAMES,
+    Options,
+    Settings,
+    cache_scale_constants,
+    float32,
+    rope_constants,
+    rope_of,
+)
+from attn_tune.runtime.plan import Plan, Recipe, Step
+from attn_tune.runtime.sources import Source
+
+POSITIONAL = {
+    "dense": ("q", "k", "v"),
+    "ragged": ("q", "k", "v", "q_indptr", "kv_indptr"),
+    "paged": ("q", "k", "v", "page_table", "kv_lens"),
+}
+PAGE_AXES = {"NHD": "pages, page_size, kv_heads, dim", "HND": "pages, kv_heads, page_size, dim"}
+NUMBERS = ("causal", "scale", "window", "sink_tokens", "softcap", "rope", "max_q_len", "max_kv_len", "return_lse")
+# What a tensor option needs beside it.
+CONDITIONS = {
+    "kv_starts": "the dense call, attention",
+    "kv_ends": "the dense call, attention",
+    "page_indptr": "paged_attention",
+    "mask_lens": "a mask in a ragged or paged call",
+    "q_positions": "rope",
+    "kv_offsets": "rope",
+}
+
+
+def plan_attention(layout: str, source: Source, tensors: Tensors, settings: Settings) -> Callable[..., Any]:
+    names = SCALE_NAMES | ({"k": "k_pages", "v": "v_pages"} if layout == "paged" else {})
+    _check_names(layout, tensors, settings, names)
+    spec = _spec(layout, tensors, settings, names)
+    arguments, target = attention_arguments(spec), source.target_for(tensors["q"])
+    constants = _constants(spec, tensors, settings) | rope_constants(rope_of(settings), spec.head_dim, target)
+    for name in tensors.keys() - arguments.names:
+        raise InputError(f"{name} was given, but it goes only with {CONDITIONS[name]}")
+    rows = tuple(tensors["q"].shape[:-1])
+    results = {"out": ((*rows, spec.v_dim), spec.dtype)}
+    if flag("return_lse", settings.get("return_lse", False)):
+        results["lse"] = rows, "float32"
+    shape = _shape(spec, tensors, settings, constants.get("window"))
+
+    def step(v_in_k: bool, aligned: bool) -> Step:
+        variant = replace(spec, aligned=aligned, v_in_k=v_in_k)
+        config = source.serve(variant, shape, target.device)
+        return Step(Attention(variant, config), constants | config.knobs, scratch_size(variant, target.device, config))
+
+    def plan(v_in_k: bool) -> Plan:
+        recipe = Recipe(arguments, partial(step, v_in_k), results, partial(check_attention_indices, spec), names)
+        return Plan(source, target, recipe, tensors)
+
+    if spec.v_dim >= spec.head_dim:
+        return plan(False)
+    plans = plan(False), plan(True)
+    return lambda given, stream: plans[_starts_like(given["v"], given["k"])](given, stream)
+
+
+def _starts_like(v: Any, k: Any) -> bool:
+    """Whether V is the first columns of K, as in MLA."""
+    v, k = (library_of(type(tensor)).lend(tensor) for tensor in (v, k))
+    return v.data_ptr() == k.data_ptr() and v.strides == k.strides and k.strides[-1] == 1
+
+
+def _check_names(layout: str, tensors: Tensors, settings: Settings, names: dict[str, str]) -> None:
+    own = (*POSITIONAL[layout], *(("q_indptr", "kv_layout") if layout == "paged" else ()))
+    for name in (*tensors, *settings):
+        if name not in own:
+            one_of("option", SCALE_NAMES.get(name, name), Options.__annotations__)
+    for name in tensors.keys() & {*NUMBERS, "kv_layout"}:
+        raise InputError(f"{name} is a {type(tensors[name]).__name__}; it must be a plain Python value")
+    misplaced = {
+        name: value for name, value in settings.items() if name not in (*NUMBERS, "kv_layout", *SCALE_NAMES.values())
+    }
+    check_are_tensors({name: None for name in POSITIONAL[layout]} | tensors | misplaced, names)
+
+
+def _spec(layout: str, tensors: Tensors, settings: Settings, names: dict[str, str]) -> Spec:
+    kv_layout = one_of("kv_layout", settings.get("kv_layout", "NHD"), KV_LAYOUTS)
+    axes = "batch, tokens, heads, dim" if layout == "dense" else "tokens, heads, dim"
+    q = shape_of("q", tensors["q"], axes)
+    k, v = (shape_of(names.get(x, x), tensors[x], PAGE_AXES[kv_layout] if layout == "paged" else axes) for x in "kv")
+    heads_at, page_at = (1, 2) if kv_layout == "HND" else (-2, 1)
+    dtype, rope = one_of("dtype of q:", dtype_name(tensors["q"]), FLOATS), rope_of(settings)
+    return Spec(
+        q_heads=q[-2],
+        kv_heads=k[heads_at],
+        head_dim=q[-1],
+        v_dim=v[-1],
+        dtype=dtype,
+        kv_dtype=FP8 if dtype_name(tensors["k"]) == FP8 else dtype,
+        layout=layout,
+        kv_layout=kv_layout,
+        page_size=k[page_at] if layout == "paged" else 1,
+        page_list="csr" if layout == "paged" and "page_indptr" in tensors else "table",
+        causal=flag("causal", settings.get("causal", False)) or (layout == "paged" and "q_indptr" not in tensors),
+        window="window" in settings,
+        sink_tokens=whole("sink_tokens", settings.get("sink_tokens", 0), 0) > 0 and "window" in settings,
+        sinks="sinks" in tensors,
+        softcap="softcap" in settings,
+        alibi="alibi_slopes" in tensors,
+        mask=dtype_name(tensors["mask"]) if "mask" in tensors else None,
+        rotary_dim=rope.width(q[-1]) if rope else 0,
+        rope_interleaved=bool(rope and rope.interleaved),
+    )
+
+
+def _constants(spec: Spec, tensors: Tensors, settings: Settings) -> dict[str, Any]:
+    constants: dict[str, Any] = {"scale": float32("scale", settings.get("scale", spec.head_dim**-0.5))}
+    if spec.window:
+        constants |= {
+            "window": whole("window", settings["window"], 1),
+            "sink_tokens": int(settings.get("sink_tokens", 0)),
+        }
+    if spec.softcap:
+        constants["softcap"] = float32("softcap", settings["softcap"], positive=True)
+    return constants | cache_scale_constants(spec.fp8, tensors, settings)
+
+
+def _shape(spec: Spec, tensors: Tensors, settings: Settings, window: int | None) -> Shape:
+    max_q_len, max_kv_len = (
+        whole(name, settings[name], 0) if name in settings else None for name in ("max_q_len", "max_kv_len")
+    )
+    queries = tensors["q"].shape[0]
+    if spec.layout == "dense":
+        batch, max_q_len, capacity = queries, tensors["q"].shape[1], tensors["k"].shape[1]
+        queries = batch * max_q_len
+    elif spec.layout == "ragged":
+        batch = shape_of("q_indptr", tensors["q_indptr"], "batch + 1")[0] - 1
+        capacity = tensors["k"].shape[0] // max(batch, 1)
+    else:
+        (batch,), csr = shape_of("kv_lens", tensors["kv_lens"], "batch"), spec.page_list == "csr"
+        listed = shape_of("page_table", tensors["page_table"], "listed pages" if csr else "batch, max_pages")[-1]
+        capacity = (listed // max(batch, 1) if csr else listed) * spec.page_size
+        max_q_len = max_q_len if "q_indptr" in tensors else 1
+    return Shape(batch, queries, min(capacity, max_kv_len or capacity, window or capacity), max_q_len)

@@ -1,0 +1,62 @@
+"""Serves an exported bundle: a manifest with the look-up table, and one shared library."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+
+from attn_tune.errors import InputError
+from attn_tune.kernels.programs import Program
+from attn_tune.problem.files import read_document
+from attn_tune.problem.spec import Spec
+from attn_tune.problem.workload import Shape
+from attn_tune.runtime.sources import Source
+from attn_tune.runtime.table import Choice, Table
+from attn_tune.space.device import Device
+from attn_tune.store.results import malformed_as_input_error, parse_results
+from attn_tune.targets import open_target
+from attn_tune.targets.target import Target
+
+MANIFEST = "manifest.json"
+_libraries: list[tvm_ffi.Module] = []  # never unloaded: a captured graph may hold their kernels
+
+
+class Bundle(Source):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        name, digest = read_document(folder / MANIFEST, lambda data: self._read_manifest(json.loads(data)))
+        library = folder / Path(name).name
+        if not library.is_file() or hashlib.sha256(library.read_bytes()).hexdigest() != digest:
+            raise InputError(f"{library} is missing or damaged: it is not the file that {MANIFEST} describes")
+        self._check(open_target(self._table.device.target).device)
+        self._module = tvm_ffi.load_module(str(library.resolve()))
+        _libraries.append(self._module)
+
+    def _read_manifest(self, manifest: Any) -> tuple[str, str]:
+        device, results = parse_results(manifest, "the bundle")
+        with malformed_as_input_error():
+            self._table = Table(device, results, manifest["fingerprint"])
+            self._symbols = {json.dumps(x["program"], sort_keys=True): name for name, x in manifest["kernels"].items()}
+            return str(manifest["library"]["file"]), manifest["library"]["sha256"]
+
+    def _check(self, device: Device) -> None:
+        built_for = self._table.device
+        if not device.runs_code_of(built_for):
+            raise InputError(
+                f"{self._folder} was built for {built_for.name} ({built_for.arch}), and does not run on {device.name} ({device.arch})"
+            )
+
+    def choose(self, spec: Spec, shape: Shape, device: Device) -> Choice:
+        self._check(device)
+        if choice := self._table.choose(spec, shape, compiled_only=True):
+            return choice
+        held = "\n  ".join(dict.fromkeys(str(result.spec) for result in self._table.results if result.spec.aligned))
+        raise InputError(f"{self._folder} has no kernel for {spec}; tune it and export again. It has:\n  {held}")
+
+    def function(self, program: Program, target: Target) -> tvm_ffi.Function:
+        self._check(target.device)
+        if program.key not in self._symbols:
+            raise InputError(f"{self._folder} has no kernel for {program.key}")
+        return self._module[self._symbols[program.key]]

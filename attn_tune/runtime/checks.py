@@ -1,0 +1,54 @@
+"""Checks a call's tensors against a kernel's table of arguments, and says what is wrong in the caller's words."""
+
+from collections.abc import Mapping
+
+from attn_tune.errors import InputError
+from attn_tune.kernels.arguments import Arguments, TensorArgument
+from attn_tune.runtime.libraries import Tensor, dtype_name
+
+Tensors = dict[str, Tensor]
+
+
+def check_are_tensors(tensors: Tensors, public_names: Mapping[str, str]) -> None:
+    for name, tensor in tensors.items():
+        if not all(hasattr(tensor, attribute) for attribute in ("__dlpack__", "shape", "dtype")):
+            name = public_names.get(name, name)
+            raise InputError(f"{name} is a {type(tensor).__name__}; it must be a tensor that speaks DLPack")
+
+
+def shape_of(name: str, tensor: Tensor, *forms: str) -> tuple[int, ...]:
+    """`forms` name the axes, as in "tokens, heads, dim". The tensor must have as many as one of them."""
+    if all(len(tensor.shape) != form.count(",") + 1 for form in forms):
+        raise InputError(f"{name} has shape {list(tensor.shape)}; it must be {' or '.join(f'[{f}]' for f in forms)}")
+    return tuple(tensor.shape)
+
+
+def check_arguments(arguments: Arguments, tensors: Tensors, public_names: Mapping[str, str]) -> None:
+    """Types and shapes. Tensors that are absent here are supplied by the runtime."""
+    sizes: dict[str, int] = {}
+    for argument in arguments.tensors:
+        name, tensor = public_names.get(argument.name, argument.name), tensors.get(argument.name)
+        if tensor is None:
+            if argument.if_absent and len({sizes[size] for size in argument.if_absent}) > 1:
+                found = " and ".join(f"{size} is {sizes[size]}" for size in argument.if_absent)
+                raise InputError(f"{name} is needed unless each sequence has one query, but {found}")
+            continue
+        known = [
+            f"{size} = {sizes[size]}" for size in (getattr(x, "name", "") for x in argument.shape) if size in sizes
+        ]
+        if dtype_name(tensor) not in argument.dtypes or not _fits(argument, tuple(tensor.shape), sizes):
+            raise InputError(
+                f"{name} is {dtype_name(tensor)} of shape {list(tensor.shape)}; it must be {argument.needs}"
+                + (f", where {' and '.join(known)}" if known else "")
+            )
+
+
+def _fits(argument: TensorArgument, shape: tuple[int, ...], sizes: dict[str, int]) -> bool:
+    if len(shape) > len(argument.shape) or (len(shape) < len(argument.shape) and not argument.broadcasts):
+        return False
+    for wanted, extent in zip(reversed(argument.shape), reversed(shape), strict=False):
+        if not isinstance(wanted, int):
+            wanted = sizes.setdefault(wanted.name, max(extent - wanted.plus, 0)) + wanted.plus
+        if extent != wanted and not (argument.broadcasts and extent == 1):
+            return False
+    return True

@@ -1,0 +1,198 @@
+"""The public calls. A repeated call is one look-up in a bounded dictionary and one FFI call."""
+
+import os
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cache, partial
+from numbers import Number
+from pathlib import Path
+from typing import Any, Self, Unpack
+from weakref import WeakSet
+
+import numpy as np
+
+from attn_tune.kernels.programs import Attention
+from attn_tune.problem.rope import Rope
+from attn_tune.problem.spec import LAYOUTS
+from attn_tune.problem.workload import Workload, as_workload, as_workloads
+from attn_tune.runtime.attention import plan_attention
+from attn_tune.runtime.bundle import Bundle
+from attn_tune.runtime.checks import Tensors
+from attn_tune.runtime.libraries import Tensor, library_of
+from attn_tune.runtime.merge import named_parts, plan_merge
+from attn_tune.runtime.options import SCALE_ARRAYS, Options, Settings
+from attn_tune.runtime.scatter import plan_append, plan_split
+from attn_tune.runtime.sources import Source, Tuned
+from attn_tune.runtime.table import Choice
+from attn_tune.targets import open_target
+
+BUNDLE_VARIABLE = "ATTN_TUNE_BUNDLE"
+MAX_PLANS = 4096
+Planner = Callable[[Source, Tensors, Settings], Callable[..., Any]]
+_ATTENTION: dict[str, Planner] = {layout: partial(plan_attention, layout) for layout in LAYOUTS}
+_PLAIN = (bool, int, float, str, Rope, np.generic, Number)
+_is_plain = cache(lambda kind: issubclass(kind, _PLAIN))
+_live: "WeakSet[Dispatcher]" = WeakSet()
+
+
+class Dispatcher:
+    """Serves calls with the winners in the database `db`, by default the user's. All methods are thread-safe."""
+
+    def __init__(self, db: str | os.PathLike[str] | None = None) -> None:
+        self._use(Tuned(None if db is None else Path(db)))
+
+    @classmethod
+    def over(cls, source: Source) -> Self:
+        dispatcher = cls.__new__(cls)
+        dispatcher._use(source)
+        return dispatcher
+
+    def _use(self, source: Source) -> None:
+        self._source = source
+        self._plans: dict[Hashable, Callable[..., Any]] = {}
+        _live.add(self)
+
+    def reload(self) -> None:
+        """Reads the winners again, for use after another process has searched."""
+        self._source.forget_choices()
+        self._plans.clear()
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Unpack[Options]) -> Any:
+        """Attention over q, k and v of shape [batch, tokens, heads, dim]."""
+        return self._call(_ATTENTION["dense"], {"q": q, "k": k, "v": v}, options)
+
+    def varlen_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, q_indptr: Tensor, kv_indptr: Tensor, **options: Unpack[Options]
+    ) -> Any:
+        """Attention over sequences laid end to end in [all tokens, heads, dim], with offsets [batch + 1]."""
+        return self._call(
+            _ATTENTION["ragged"], {"q": q, "k": k, "v": v, "q_indptr": q_indptr, "kv_indptr": kv_indptr}, options
+        )
+
+    def paged_attention(
+        self,
+        q: Tensor,
+        k_pages: Tensor,
+        v_pages: Tensor,
+        page_table: Tensor,
+        kv_lens: Tensor,
+        q_indptr: Tensor | None = None,
+        kv_layout: str = "NHD",
+        **options: Unpack[Options],
+    ) -> Any:
+        """Attention of q, [all tokens, heads, dim], over a paged cache. Without q_indptr a sequence has one query."""
+        tensors = {"q": q, "k": k_pages, "v": v_pages, "page_table": page_table, "kv_lens": kv_lens}
+        return self._call(_ATTENTION["paged"], tensors, {"q_indptr": q_indptr, "kv_layout": kv_layout, **options})
+
+    def attend(self, layout: str, tensors: Mapping[str, Tensor], options: Mapping[str, Any]) -> Any:
+        """Any of the three calls, from the form in which `problem.call.Call` holds its arguments."""
+        return self._call(
+            _ATTENTION[layout], {name: tensors[name] for name in "qkv"}, {**_beyond_qkv(tensors), **options}
+        )
+
+    def merge_states(
+        self,
+        outs: Sequence[Tensor] | Tensor,
+        lses: Sequence[Tensor] | Tensor,
+        out: Tensor | None = None,
+        *,
+        stream: Any = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Joins the results over different keys into the result over them all. Returns (out, lse)."""
+        return self._call(plan_merge, named_parts(outs, lses), {"out": out, "stream": stream})
+
+    def append_kv(
+        self,
+        k: Tensor,
+        v: Tensor,
+        k_pages: Tensor,
+        v_pages: Tensor,
+        slots: Tensor,
+        kv_layout: str = "NHD",
+        *,
+        k_scale: float | Tensor | None = None,
+        v_scale: float | Tensor | None = None,
+        stream: Any = None,
+    ) -> None:
+        """Writes k and v, [tokens, kv_heads, dim], to slot = page * page_size + row. A negative slot is skipped."""
+        tensors = {"k": k, "v": v, "k_pages": k_pages, "v_pages": v_pages, "slots": slots}
+        self._call(
+            plan_append, tensors, {"kv_layout": kv_layout, "k_scale": k_scale, "v_scale": v_scale, "stream": stream}
+        )
+
+    def split_qkv(
+        self,
+        qkv: Tensor,
+        q_heads: int,
+        kv_heads: int,
+        bias: Tensor | None = None,
+        rope: Rope | None = None,
+        positions: Tensor | None = None,
+        logn_length: int | None = None,
+        *,
+        k_pages: Tensor | None = None,
+        v_pages: Tensor | None = None,
+        slots: Tensor | None = None,
+        kv_layout: str = "NHD",
+        k_scale: float | Tensor | None = None,
+        v_scale: float | Tensor | None = None,
+        stream: Any = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Splits a fused projection into (q, k, v) with bias, RoPE and log-n scaling. Given a cache, also appends."""
+        options = {"q_heads": q_heads, "kv_heads": kv_heads, "bias": bias, "rope": rope, "positions": positions}
+        options |= {"logn_length": logn_length, "k_pages": k_pages, "v_pages": v_pages, "slots": slots}
+        options |= {"kv_layout": kv_layout, "k_scale": k_scale, "v_scale": v_scale, "stream": stream}
+        return self._call(plan_split, {"qkv": qkv}, options)
+
+    def lookup(self, workload: Workload | Mapping[str, Any], target: str | None = None) -> Choice:
+        """The family and config that a call of this workload runs, and why."""
+        workload = as_workload(workload)
+        return self._source.choose(workload.spec, workload.shape, open_target(target).device)
+
+    def warmup(self, workloads: Iterable[Workload | Mapping[str, Any]] | str | Path, target: str | None = None) -> None:
+        """Compiles and loads the kernels of these workloads, so that no later call of them has to."""
+        for workload in as_workloads(workloads):
+            self._source.function(Attention(workload.spec, self.lookup(workload, target).config), open_target(target))
+
+    def _call(self, planner: Planner, tensors: Tensors, options: Mapping[str, Any]) -> Any:
+        settings, stream = {}, None
+        for name, value in options.items():
+            if value is None:
+                continue
+            if name == "stream":
+                stream = value
+            elif _is_plain(type(value)):
+                settings[name] = value
+            else:
+                tensors[SCALE_ARRAYS.get(name, name)] = value
+        try:
+            lead = next(iter(tensors.values()))
+            forms = [(name, type(tensor), tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
+            key = (planner, library_of(type(lead)).place(lead), *settings.items(), *forms)
+        except (AttributeError, BufferError):  # not a tensor: the planner says which
+            return planner(self._source, tensors, settings)(tensors, stream)
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= MAX_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = planner(self._source, tensors, settings)
+        return plan(tensors, stream)
+
+
+def _beyond_qkv(tensors: Mapping[str, Tensor]) -> Tensors:
+    return {name: tensor for name, tensor in tensors.items() if name not in ("q", "k", "v")}
+
+
+def load(bundle_dir: str | os.PathLike[str]) -> Dispatcher:
+    """The same calls over an exported bundle. They need no database and never compile."""
+    return Dispatcher.over(Bundle(Path(bundle_dir)))
+
+
+@cache
+def default_dispatcher() -> Dispatcher:
+    """The one behind the package's own functions."""
+    return load(bundle) if (bundle := os.environ.get(BUNDLE_VARIABLE)) else Dispatcher()
+
+
+def reload_all() -> None:
+    for dispatcher in list(_live):
+        dispatcher.reload()

@@ -1,0 +1,82 @@
+"""The options of the attention calls, and the checks that other calls share with them."""
+
+from functools import cache
+from typing import Any, TypedDict
+
+import numpy as np
+import tvm_ffi
+
+from attn_tune.errors import InputError
+from attn_tune.problem.fields import finite
+from attn_tune.problem.rope import Rope
+from attn_tune.runtime.checks import Tensors
+from attn_tune.runtime.libraries import Tensor
+from attn_tune.targets.target import Target
+
+Settings = dict[str, Any]  # the arguments that are not tensors
+
+SCALE_ARRAYS = {"k_scale": "k_scales", "v_scale": "v_scales"}  # an option's name in a kernel, when it is a tensor
+SCALE_NAMES = {array: option for option, array in SCALE_ARRAYS.items()}
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Options(TypedDict, total=False):
+    """docs/calls.md gives their meanings."""
+
+    causal: bool
+    scale: float | None
+    kv_starts: Tensor | None
+    kv_ends: Tensor | None
+    window: int | None
+    sink_tokens: int
+    sinks: Tensor | None
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    mask: Tensor | None
+    mask_lens: Tensor | None
+    rope: Rope | None
+    q_positions: Tensor | None
+    kv_offsets: Tensor | None
+    k_scale: float | Tensor | None
+    v_scale: float | Tensor | None
+    page_indptr: Tensor | None
+    max_q_len: int | None
+    max_kv_len: int | None
+    return_lse: bool
+    out: Tensor | None
+    stream: Any
+
+
+def float32(name: str, value: Any, positive: bool = False) -> float:
+    if abs(number := finite(name, value, positive)) > FLOAT32_MAX or (positive and np.float32(number) == 0):
+        raise InputError(f"{name} is {value!r}; it must be within the range of float32")
+    return number
+
+
+def cache_scale_constants(fp8: bool, tensors: Tensors, settings: Settings) -> dict[str, float]:
+    for option, array in SCALE_ARRAYS.items():
+        if not fp8 and (array in tensors or settings.get(option, 1) != 1):
+            raise InputError(f"{option} was given, but it scales only a float8_e4m3fn cache")
+    return {option: float32(option, settings.get(option, 1.0), positive=True) for option in SCALE_ARRAYS}
+
+
+def rope_of(settings: Settings) -> Rope | None:
+    if not isinstance(rope := settings.get("rope"), Rope | None):
+        raise InputError(f"rope is {rope!r}; it must be an attn_tune.Rope")
+    return rope
+
+
+def rope_constants(rope: Rope | None, head_dim: int, target: Target) -> dict[str, Any]:
+    if rope is None:
+        return {}
+    turns = np.array([int(turn * 2.0**64) % 2**64 for turn in rope.table(head_dim) / (2 * np.pi)], np.uint64)
+    tables = {"rope_turns": turns.view(np.int32)} | ({"rope_axes": np.int32(rope.axes)} if rope.axes else {})
+    return {name: _resident(table.tobytes(), target) for name, table in tables.items()} | {
+        "rope_factor": float(rope.factor)
+    }
+
+
+@cache
+def _resident(words: bytes, target: Target) -> tvm_ffi.Tensor:
+    """Never freed, since a captured graph may read it."""
+    return target.upload(np.frombuffer(words, np.int32))

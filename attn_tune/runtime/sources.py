@@ -1,0 +1,126 @@
+"""Where a dispatcher gets its configs and its kernels."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import tvm_ffi
+
+from attn_tune.errors import InputError
+from attn_tune.kernels.programs import Program
+from attn_tune.problem.spec import Spec
+from attn_tune.problem.workload import Shape
+from attn_tune.runtime.libraries import Tensor
+from attn_tune.runtime.table import Choice, Table, default_choice, refusals
+from attn_tune.space.config import Config
+from attn_tune.space.device import Device
+from attn_tune.store.cache import KernelCache
+from attn_tune.store.places import database_path
+from attn_tune.store.results import Result, shipped_results
+from attn_tune.targets import BACKENDS, open_target
+from attn_tune.targets.binary import Binary
+from attn_tune.targets.compiling import compile_program, fingerprint, symbol_of
+from attn_tune.targets.target import Target
+
+log = logging.getLogger("attn_tune")
+# Never unloaded: a captured graph may hold a kernel after its dispatcher is gone.
+_loaded: dict[tuple[str, Target], tvm_ffi.Function] = {}
+
+
+class Source(ABC):
+    def target_for(self, tensor: Tensor) -> Target:
+        try:
+            kind, index = tensor.__dlpack_device__()
+        except (ValueError, BufferError) as error:
+            raise InputError(f"the tensors are on a device that DLPack does not know: {error}") from None
+        for name, backend in BACKENDS.items():
+            if kind in backend.dlpack_devices:
+                return open_target(name, index)
+        raise InputError(
+            f"the tensors are on a device of DLPack type {int(kind)}; the targets are {', '.join(BACKENDS)}"
+        )
+
+    @abstractmethod
+    def choose(self, spec: Spec, shape: Shape, device: Device) -> Choice: ...
+
+    def serve(self, spec: Spec, shape: Shape, device: Device) -> Config:
+        """The choice for a call that is about to run."""
+        config = self.choose(spec, shape, device).config
+        _warn_of_fallback(spec, device, config.family)
+        return config
+
+    def function(self, program: Program, target: Target) -> tvm_ffi.Function:
+        key = program.key, target
+        if key not in _loaded:
+            _loaded.setdefault(key, target.load(binary_of(program, target.device)))
+        return _loaded[key]
+
+    def forget_choices(self) -> None:  # noqa: B027
+        """Drops what was read of results that may have changed."""
+
+
+def binary_of(program: Program, device: Device) -> Binary:
+    """From the cache on disk, or else compiled and put there."""
+    kernels = KernelCache()
+    if (binary := kernels.get(symbol_of(program, device))) is None:
+        kernels.put(binary := compile_program(program, device))
+    return binary
+
+
+@cache
+def _warn_of_fallback(spec: Spec, device: Device, family: str) -> None:
+    if why := refusals(spec, device):
+        log.warning("attn-tune runs %s on the %s family: %s", spec, family, why)
+
+
+class Tuned(Source):
+    """The user's winners, then the shipped ones, then defaults. Kernels are compiled on first use."""
+
+    def __init__(self, db: Path | None) -> None:
+        self._path = database_path(db)
+        self._tables: dict[Device, Table] = {}
+
+    def table(self, device: Device) -> Table:
+        if (table := self._tables.get(device)) is None:
+            table = Table(device, [*self._own_results(device), *shipped_results(device)], fingerprint(device.target))
+            self._tables[device] = table
+        return table
+
+    def _own_results(self, device: Device) -> list[Result]:
+        if not self._path.exists():
+            return []
+        from attn_tune.store.database import Database  # slow to import, and not needed without a database
+
+        with Database.reading(self._path) as database:
+            return [winner.result for winner in database.winners(device)]
+
+    def choose(self, spec: Spec, shape: Shape, device: Device) -> Choice:
+        return self.table(device).choose(spec, shape) or default_choice(spec, shape, device)
+
+    def forget_choices(self) -> None:
+        self._tables.clear()
+
+
+class Pinned(Source):
+    """One target, and one config or else the defaults, whatever was tuned. For measuring and checking."""
+
+    def __init__(
+        self, target: Target, config: Config | None = None, load: Callable[[Program], tvm_ffi.Function] | None = None
+    ) -> None:
+        self._target, self._config, self._load = target, config, load
+
+    def target_for(self, tensor: Tensor) -> Target:
+        return self._target
+
+    def choose(self, spec: Spec, shape: Shape, device: Device) -> Choice:
+        return (
+            Choice(self._config, "pinned", "it was asked for") if self._config else default_choice(spec, shape, device)
+        )
+
+    def serve(self, spec: Spec, shape: Shape, device: Device) -> Config:
+        return self.choose(spec, shape, device).config
+
+    def function(self, program: Program, target: Target) -> tvm_ffi.Function:
+        return self._load(program) if self._load else super().function(program, target)

@@ -1,0 +1,121 @@
+"""The look-up table: from a spec and a shape to a config. Dispatchers and bundles evaluate the same one."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+from attn_tune.kernels.families import families_for, families_on, is_legal, tiling_of
+from attn_tune.problem.dtypes import item_bytes
+from attn_tune.problem.spec import Spec
+from attn_tune.problem.workload import Shape
+from attn_tune.space.config import Config
+from attn_tune.space.device import Device
+from attn_tune.store.results import Result
+
+LONG_ROWS = 1024  # sequences with more rows than this want the same tiles
+ROWS_WEIGHT = 4  # in the distance: the rows of a sequence decide the tile, and other sizes only the partitions
+MOST_ROW_DOUBLINGS = 1.0  # a winner with rows further off than this is a worse guess than the default
+
+
+@dataclass(frozen=True)
+class Choice:
+    config: Config
+    kind: str  # "exact", "nearest" or "default"
+    reason: str
+    time_us: float | None = None  # of an exact match that was measured with today's generators
+
+    @property
+    def family(self) -> str:
+        return self.config.family
+
+    @property
+    def knobs(self) -> dict[str, int]:
+        return dict(self.config.knobs)
+
+    def __str__(self) -> str:
+        return f"{self.config} ({self.reason})"
+
+
+def refusals(spec: Spec, device: Device) -> str:
+    """Why faster families cannot serve the spec, or nothing."""
+    reasons = ((family.family, family.refusal(spec, device)) for family in families_on(device))
+    return "; ".join(f"{name} cannot serve it, as {reason}" for name, reason in reasons if reason)
+
+
+def _explained(reason: str, spec: Spec, device: Device) -> str:
+    return "; ".join(filter(None, (reason, refusals(spec, device))))
+
+
+def default_choice(spec: Spec, shape: Shape, device: Device) -> Choice:
+    family = families_for(spec, device)[0]
+    reason = f"the default of {family.family}: nothing like it was tuned on {device.name}"
+    return Choice(family.default(spec, shape, device), "default", _explained(reason, spec, device))
+
+
+def _position(spec: Spec, shape: Shape) -> tuple[float, float, float]:
+    """In doublings: the rows of a sequence, the rows of the call, and the keys of a sequence."""
+    rows = min(spec.group * max(shape.queries / max(shape.batch, 1), 1), LONG_ROWS)
+    return math.log2(rows), math.log2(max(shape.queries, 1) * spec.q_heads), math.log2(max(shape.kv_capacity, 1))
+
+
+def _geometry(spec: Spec) -> tuple[object, ...]:
+    """What must be equal for one spec's winner to say anything about another."""
+    return (
+        spec.group,
+        spec.head_dim,
+        spec.v_dim,
+        item_bytes(spec.dtype),
+        item_bytes(spec.kv_dtype),
+        spec.v_in_k,
+        spec.aligned,
+    )
+
+
+class Table:
+    """Of results on one device. Where two are equally near, the earlier wins."""
+
+    def __init__(self, device: Device, results: Sequence[Result], fingerprint: str) -> None:
+        self.device, self.results, self._fingerprint = device, results, fingerprint
+        self._candidates: dict[Spec, list[tuple[Result, tuple[float, ...], int]]] = {}
+
+    def _usable(self, spec: Spec) -> list[tuple[Result, tuple[float, ...], int]]:
+        """Each with its position and the number of fields in which its spec differs."""
+        if spec not in self._candidates:
+            self._candidates[spec] = [
+                (
+                    result,
+                    _position(result.spec, result.shape),
+                    sum(getattr(spec, f.name) != getattr(result.spec, f.name) for f in fields(spec)),
+                )
+                for result in self.results
+                if _geometry(result.spec) == _geometry(spec) and is_legal(spec, self.device, result.config)
+            ]
+        return self._candidates[spec]
+
+    def choose(self, spec: Spec, shape: Shape, compiled_only: bool = False) -> Choice | None:
+        """`compiled_only` admits just the results of this very spec, but those at any distance."""
+        rows, work, keys = _position(spec, shape)
+        best, least = None, math.inf
+        for result, (its_rows, its_work, its_keys), differences in self._usable(spec):
+            distance = ROWS_WEIGHT * abs(rows - its_rows) + abs(work - its_work) + abs(keys - its_keys) + differences
+            if distance >= least:
+                continue
+            if not differences if compiled_only else self._carries_over(result, spec, shape, abs(rows - its_rows)):
+                best, least = result, distance
+        return best and self._choice(best, spec, exact=best.spec == spec and best.shape[:3] == shape[:3])
+
+    def _carries_over(self, result: Result, spec: Spec, shape: Shape, row_doublings: float) -> bool:
+        if result.spec == spec and result.shape[:3] == shape[:3]:
+            return True
+        return row_doublings <= MOST_ROW_DOUBLINGS and tiling_of(spec, self.device, result.config).suits(shape)
+
+    def _choice(self, result: Result, spec: Spec, exact: bool) -> Choice:
+        if result.time_us is None:
+            return Choice(
+                result.config, "default", _explained(f"the default of {result.config.family}", spec, self.device)
+            )
+        current = result.fingerprint == self._fingerprint
+        reason = f"the winner of {'' if exact else 'the nearest workload, '}{result.name}, from {result.origin}"
+        reason += "" if current else ", tuned with another version of the kernels"
+        time_us = result.time_us if exact and current else None
+        return Choice(result.config, "exact" if exact else "nearest", _explained(reason, spec, self.device), time_us)

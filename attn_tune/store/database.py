@@ -1,0 +1,190 @@
+"""The SQLite database of trials.
+
+It keeps SQLite's rollback journal: a database left in WAL mode does not open in a read-only folder. Each write is one
+short transaction that takes the lock at its start, so concurrent writers wait in turn.
+"""
+
+import json
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import asdict, fields
+from importlib import resources
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import sqlite_utils
+
+from attn_tune.errors import AttnTuneError, InputError
+from attn_tune.problem.workload import Workload
+from attn_tune.space.config import Config
+from attn_tune.space.device import Device, Peaks
+from attn_tune.store.records import Trial, Winner
+from attn_tune.store.results import malformed_as_input_error
+
+APPLICATION_ID = int.from_bytes(b"attn")
+WAIT_SECONDS = 120
+NOT_READABLE = (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
+
+
+class Subject(NamedTuple):
+    """What a trial's time is a fact about."""
+
+    device_id: int
+    workload_id: int
+    fingerprint: str
+
+
+def migrations() -> list[str]:
+    """In order. A database's user_version counts those that it has had."""
+    files = sorted((file for file in resources.files("attn_tune.db").iterdir() if file.name.endswith(".sql")), key=str)
+    return [file.read_text("utf-8") for file in files]
+
+
+def _statements(script: str) -> Iterator[str]:
+    """executescript would commit first, and so give up the lock."""
+    statement = ""
+    for line in script.splitlines(keepends=True):
+        if sqlite3.complete_statement(statement := statement + line):
+            yield statement
+            statement = ""
+
+
+class Database:
+    def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
+        self._db, self._path = sqlite_utils.Database(connection, execute_plugins=False), path
+
+    @classmethod
+    @contextmanager
+    def writing(cls, path: Path) -> Iterator[Self]:
+        with cls._opened(path, "rwc") as database:
+            database._migrate()
+            yield database
+
+    @classmethod
+    @contextmanager
+    def reading(cls, path: Path) -> Iterator[Self]:
+        """Changes nothing: a file of an older format is migrated in memory. It opens without write access too."""
+        with cls._opened(path, "rw") as database:  # "ro" could not roll back the journal of a killed writer
+            if database._version() == len(migrations()):
+                yield database
+                return
+            with closing(sqlite3.connect(":memory:", isolation_level=None)) as memory:
+                database._db.conn.backup(memory)
+                (copy := cls(memory, path))._migrate()
+                yield copy
+
+    @classmethod
+    @contextmanager
+    def _opened(cls, path: Path, mode: str) -> Iterator[Self]:
+        try:
+            if "c" in mode:
+                path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot make the folder of the database {path}: {error.strerror}") from None
+        try:
+            uri = f"{path.absolute().as_uri()}?mode={mode}"
+            with closing(
+                sqlite3.connect(uri, WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+            ) as connection:
+                yield cls(connection, path)
+        except sqlite3.Error as error:
+            kind = InputError if getattr(error, "sqlite_errorcode", 0) & 0xFF in NOT_READABLE else AttnTuneError
+            raise kind(f"cannot use the database {path}: {error}") from None
+
+    def _version(self) -> int:
+        sql = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        application, version, objects = self._db.execute(sql).fetchone()
+        if application != APPLICATION_ID and (application or version or objects):
+            raise InputError(f"{self._path} is another program's database")
+        if version > (latest := len(migrations())):
+            raise InputError(
+                f"{self._path} has format {version}, from a newer attn-tune; this one reads up to {latest}"
+            )
+        return version
+
+    def _migrate(self) -> None:
+        with self._transaction():
+            for version, script in list(enumerate(migrations(), 1))[self._version() :]:
+                for statement in _statements(script):
+                    self._db.conn.execute(statement)
+                self._db.conn.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+                self._db.conn.execute(f"PRAGMA user_version = {version}")
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._db.conn:
+            self._db.conn.execute("BEGIN IMMEDIATE")
+            yield
+
+    def _id(self, table: str, identity: dict[str, Any], rest: dict[str, Any]) -> int:
+        """Of the row with this identity, which is added if there is none."""
+        where = " AND ".join(f"{column} = :{column}" for column in identity)
+        for row in self._db.table(table).rows_where(where, identity, select="id"):
+            return row["id"]
+        return self._db.table(table).insert(identity | rest).last_rowid
+
+    def subject(self, device: Device, peaks: Peaks, workload: Workload, fingerprint: str) -> Subject:
+        spec, shape = workload.spec, workload.shape
+        columns = {name: getattr(spec, name) for name in ("q_heads", "kv_heads", "head_dim", "dtype", "layout")}
+        sizes = {"batch": shape.batch, "queries": shape.queries, "kv_capacity": shape.kv_capacity}
+        with self._transaction():
+            about = {"spec_id": self._id("specs", {"definition": spec.key}, columns), "name": workload.name}
+            workload_id = self._id("workloads", {"definition": workload.key}, about | sizes)
+            return Subject(self._id("devices", asdict(device), peaks._asdict()), workload_id, fingerprint)
+
+    def add_trial(self, subject: Subject, trial: Trial) -> None:
+        with self._transaction():
+            self._insert(subject, trial, stage="search")
+
+    def add_final(self, subject: Subject, default: Trial, others: Sequence[Trial], chosen: Config | None) -> None:
+        with self._transaction():
+            for trial in (default, *others):
+                self._insert(subject, trial, stage="final", is_default=trial is default, chosen=trial.config == chosen)
+
+    def _insert(self, subject: Subject, trial: Trial, **role: object) -> None:
+        outcome = {name: getattr(trial, name) for name in ("status", "time_us", "noise_us", "error")}
+        config = {"family": trial.config.family, "knobs": trial.config.key}
+        self._db.table("trials").insert(subject._asdict() | config | outcome | role)
+
+    def trials(self, subject: Subject) -> list[Trial]:
+        """Those of the search stage, oldest first."""
+        where = "device_id = ? AND workload_id = ? AND fingerprint = ? AND stage = 'search'"
+        rows = list(self._db.table("trials").rows_where(where, subject, order_by="id"))
+        with self._well_formed():
+            return [Trial(_config(row), row["status"], row["time_us"], row["noise_us"], row["error"]) for row in rows]
+
+    def winners(self, device: Device | None = None) -> list[Winner]:
+        """The latest first."""
+        sql = """
+            SELECT winners.*, devices.*, workloads.definition FROM winners
+            JOIN devices ON devices.id = winners.device_id JOIN workloads ON workloads.id = winners.workload_id
+            ORDER BY trial_id DESC
+        """
+        rows = list(self._db.query(sql))
+        with self._well_formed():
+            return [_winner(row) for row in rows if device in (None, _device(row))]
+
+    @contextmanager
+    def _well_formed(self) -> Iterator[None]:
+        try:
+            with malformed_as_input_error():
+                yield
+        except ValueError as error:
+            raise InputError(f"a row of the database {self._path} is damaged: {error}") from None
+
+
+def _config(row: dict[str, Any]) -> Config:
+    return Config.of(row["family"], json.loads(row["knobs"]))
+
+
+def _device(row: dict[str, Any]) -> Device:
+    return Device(*(row[field.name] for field in fields(Device)))
+
+
+def _winner(row: dict[str, Any]) -> Winner:
+    workload = Workload.from_json(json.loads(row["definition"]) | {"name": row["workload"]})
+    peaks = Peaks(*(row[name] for name in Peaks._fields))
+    return Winner(
+        _device(row), peaks, workload, _config(row), float(row["time_us"]), row["default_us"], row["fingerprint"]
+    )

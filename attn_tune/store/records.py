@@ -1,0 +1,52 @@
+"""What the database holds, as Python values."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from attn_tune.problem.workload import Workload
+from attn_tune.space.config import Config
+from attn_tune.space.device import Device, Peaks
+from attn_tune.store.results import Result
+
+OK = "ok"
+
+
+@dataclass(frozen=True)
+class Trial:
+    config: Config
+    status: str  # "ok", or how it failed: "build", "wrong", "crash" or "timeout"
+    time_us: float | None = None
+    noise_us: float | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Winner:
+    device: Device
+    peaks: Peaks
+    workload: Workload
+    config: Config
+    time_us: float
+    default_us: float | None  # None if the default failed
+    fingerprint: str
+
+    @property
+    def gain(self) -> float | None:
+        return self.default_us and self.default_us / self.time_us
+
+    @property
+    def floor_us(self) -> float:
+        return self.peaks.floor_us(self.workload)
+
+    @property
+    def result(self) -> Result:
+        workload = self.workload
+        return Result(
+            workload.name, workload.spec, workload.shape, self.config, self.time_us, self.fingerprint, "your database"
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        where = {"device": self.device.name, "target": self.device.target, "workload": self.workload.name}
+        times = {"time_us": self.time_us, "default_us": self.default_us, "gain": self.gain, "floor_us": self.floor_us}
+        what = {"family": self.config.family, "knobs": self.config.knobs, "fingerprint": self.fingerprint}
+        return where | what | times | {"share_of_limit": self.floor_us / self.time_us}

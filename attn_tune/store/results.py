@@ -1,0 +1,71 @@
+"""Winners as plain data: what a look-up needs of them, and their form in JSON, as shipped in db/ and as exported."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import cache
+from importlib import resources
+from typing import Any
+
+from attn_tune.errors import InputError
+from attn_tune.problem.fields import whole
+from attn_tune.problem.spec import Spec
+from attn_tune.problem.workload import Shape
+from attn_tune.space.config import Config
+from attn_tune.space.device import Device
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str  # of the workload
+    spec: Spec
+    shape: Shape
+    config: Config
+    time_us: float | None  # None: a default that was never measured
+    fingerprint: str
+    origin: str
+
+    def to_json(self) -> dict[str, Any]:
+        problem = {"name": self.name, "spec": self.spec.to_json(), "shape": self.shape._asdict()}
+        measured = {"time_us": self.time_us and round(self.time_us, 3), "fingerprint": self.fingerprint}
+        return problem | {"family": self.config.family, "knobs": self.config.knobs} | measured
+
+
+def results_document(device: Device, results: Iterable[Result]) -> dict[str, Any]:
+    return {"format": FORMAT, "device": asdict(device), "table": [result.to_json() for result in results]}
+
+
+@contextmanager
+def malformed_as_input_error() -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise InputError(f"it lacks {error}") from None
+    except (TypeError, AttributeError) as error:
+        raise InputError(f"it is malformed: {error}") from None
+
+
+def parse_results(document: Any, origin: str) -> tuple[Device, list[Result]]:
+    with malformed_as_input_error():
+        if whole("format", document["format"], 1) > FORMAT:
+            raise InputError(
+                f"it has format {document['format']}, from a newer attn-tune; this one reads up to {FORMAT}"
+            )
+        return Device(**document["device"]), [_result(entry, origin) for entry in document["table"]]
+
+
+def _result(entry: Any, origin: str) -> Result:
+    shape = Shape(**{name: value and whole(name, value, 0, 2**63) for name, value in entry["shape"].items()})
+    config = Config.of(entry["family"], entry["knobs"])
+    return Result(entry["name"], Spec(**entry["spec"]), shape, config, entry["time_us"], entry["fingerprint"], origin)
+
+
+@cache
+def shipped_results(device: Device) -> list[Result]:
+    files = sorted((file for file in resources.files("attn_tune.db").iterdir() if file.name.endswith(".json")), key=str)
+    documents = (json.loads(file.read_bytes()) for file in files)
+    own = (document for document in documents if document["device"] == asdict(device))
+    return [result for document in own for result in parse_results(document, "the shipped results")[1]]
