@@ -1,0 +1,1 @@
+"""Times the public calls beside other libraries' kernels."""

@@ -1,0 +1,1 @@
+"""Winners as something to deploy: a bundle, a table, or source code."""

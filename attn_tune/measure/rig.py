@@ -46,7 +46,8 @@ def device_bytes(workload: Workload, fewest_copies: int = 1) -> int:
 def check_fits(workload: Workload, target: Target, fewest_copies: int = 1) -> None:
     if (needed := device_bytes(workload, fewest_copies)) > (free := target.memory_bytes()):
         raise InputError(
-            f"measuring {workload.name} takes {needed / 1e9:,.1f} GB; {target.device.name} has {free / 1e9:,.1f} GB free"
+            f"measuring {workload.name} takes {needed / 1e9:,.1f} GB; "
+            f"{target.device.name} has {free / 1e9:,.1f} GB free"
         )
 
 

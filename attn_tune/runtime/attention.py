@@ -91,7 +91,7 @@ def _check_names(layout: str, tensors: Tensors, settings: Settings, names: dict[
     misplaced = {
         name: value for name, value in settings.items() if name not in (*NUMBERS, "kv_layout", *SCALE_NAMES.values())
     }
-    check_are_tensors({name: None for name in POSITIONAL[layout]} | tensors | misplaced, names)
+    check_are_tensors(dict.fromkeys(POSITIONAL[layout]) | tensors | misplaced, names)
 
 
 def _spec(layout: str, tensors: Tensors, settings: Settings, names: dict[str, str]) -> Spec:

@@ -45,7 +45,8 @@ class Bundle(Source):
         built_for = self._table.device
         if not device.runs_code_of(built_for):
             raise InputError(
-                f"{self._folder} was built for {built_for.name} ({built_for.arch}), and does not run on {device.name} ({device.arch})"
+                f"{self._folder} was built for {built_for.name} ({built_for.arch}), "
+                f"and does not run on {device.name} ({device.arch})"
             )
 
     def choose(self, spec: Spec, shape: Shape, device: Device) -> Choice:

@@ -78,6 +78,9 @@ class Table:
         self.device, self.results, self._fingerprint = device, results, fingerprint
         self._candidates: dict[Spec, list[tuple[Result, tuple[float, ...], int]]] = {}
 
+    def is_usable(self, result: Result) -> bool:
+        return is_legal(result.spec, self.device, result.config)
+
     def _usable(self, spec: Spec) -> list[tuple[Result, tuple[float, ...], int]]:
         """Each with its position and the number of fields in which its spec differs."""
         if spec not in self._candidates:

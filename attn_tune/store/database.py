@@ -19,6 +19,7 @@ from attn_tune.errors import AttnTuneError, InputError
 from attn_tune.problem.workload import Workload
 from attn_tune.space.config import Config
 from attn_tune.space.device import Device, Peaks
+from attn_tune.store.places import database_path
 from attn_tune.store.records import Trial, Winner
 from attn_tune.store.results import malformed_as_input_error
 
@@ -172,6 +173,16 @@ class Database:
                 yield
         except ValueError as error:
             raise InputError(f"a row of the database {self._path} is damaged: {error}") from None
+
+
+def read_winners(given: Path | None) -> list[Winner]:
+    """Of the given database, which must exist, or else of the user's, which need not."""
+    if not (path := database_path(given)).exists():
+        if given:
+            raise InputError(f"the database {path} does not exist")
+        return []
+    with Database.reading(path) as database:
+        return database.winners()
 
 
 def _config(row: dict[str, Any]) -> Config:

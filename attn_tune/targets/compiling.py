@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from attn_tune import kernels
-from attn_tune.errors import AttnTuneError, CompileError
+from attn_tune.errors import AttnTuneError, CompileError, TargetUnavailableError
 from attn_tune.kernels.programs import Program
 from attn_tune.space.device import Device
 from attn_tune.targets import BACKENDS
@@ -31,6 +31,14 @@ def fingerprint(target: str) -> str:
     for file in sorted(files):
         digest.update(file.read_bytes())
     return digest.hexdigest()[:16]
+
+
+def is_current(target: str, measured_with: str) -> bool:
+    """Whether a time with this fingerprint is of the code that would be built here today."""
+    try:
+        return target in BACKENDS and fingerprint(target) == measured_with
+    except TargetUnavailableError:
+        return False
 
 
 def symbol_of(program: Program, device: Device) -> str:

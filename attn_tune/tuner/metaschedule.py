@@ -27,6 +27,7 @@ POPULATION, GENERATIONS, EXPLORATION = 96, 3, 0.125
 WARM_UP_SAMPLES = 12
 UNLIMITED = 2**30  # the budgets are the tasks' own
 TARGET = tvm.target.Target("llvm")  # of the stub, which is never compiled
+_sample = tvm.get_global_func("s_tir.schedule.ScheduleSampleCategorical")  # the method converts its lists on each call
 
 
 def _stub(number: int) -> tvm.IRModule:
@@ -68,7 +69,7 @@ class _Space:
                 return index
 
     def decide(self, schedule: Schedule, index: int | None = None) -> None:
-        choice = schedule.sample_categorical(self._choices, self._weights, decision=index)
+        choice = _sample(schedule, self._choices, self._weights, index)
         schedule.annotate(schedule.get_sblock("root"), "config", choice)
 
     def candidate(self, index: int) -> ms.MeasureCandidate:

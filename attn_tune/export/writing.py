@@ -1,0 +1,115 @@
+"""Writes the three formats."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from attn_tune.errors import AttnTuneError, InputError
+from attn_tune.export.contents import bundle_programs, bundle_table
+from attn_tune.export.linking import find_compiler, link
+from attn_tune.kernels.arguments import Arguments
+from attn_tune.kernels.families import tiling_of
+from attn_tune.kernels.programs import Attention, Program
+from attn_tune.measure.builders import Builders
+from attn_tune.problem.spec import Spec
+from attn_tune.runtime.bundle import MANIFEST
+from attn_tune.runtime.table import Table
+from attn_tune.space.device import Device
+from attn_tune.store.atomic import write_atomically
+from attn_tune.store.results import Result, results_document
+from attn_tune.targets.binary import Binary
+from attn_tune.targets.compiling import fingerprint, symbol_of
+
+TABLE = "table.json"
+SOURCE_SUFFIXES = {"cuda": "cu", "llvm": "ll"}
+
+
+def export(folder: Path, form: str, specs: Iterable[Spec], known: Table) -> list[Path]:
+    """Returns the files written. Other files in the folder are left alone, but for a library that this one replaces."""
+    device, compiler = known.device, find_compiler() if form == "library" else []
+    results = bundle_table(specs, known, fingerprint(device.target), aligned_only=device.target == "llvm")
+    programs, document = bundle_programs(results), results_document(device, results)
+    if form == "json":
+        return _write(folder, {TABLE: _encoded(document)})
+    with Builders(device) as builders:
+        binaries = [build.result() for build in [builders.build(program) for program in programs]]
+    document |= _kernels(device, document["table"], results, programs)
+    if form == "source":
+        sources = {f"{binary.symbol}.{SOURCE_SUFFIXES[device.target]}": binary.source.encode() for binary in binaries}
+        return _write(folder, sources | {TABLE: _encoded(document)})
+    return _write_bundle(folder, document, compiler, device, binaries)
+
+
+def _write_bundle(
+    folder: Path, document: dict[str, Any], compiler: list[str], device: Device, binaries: Sequence[Binary]
+) -> list[Path]:
+    """The library is named by its content and the manifest comes last, so a reader never sees half of an update."""
+    library = link(compiler, device.target, binaries)
+    digest, replaced = hashlib.sha256(library).hexdigest(), _library_in(folder)
+    name = f"kernels-{digest[:12]}.so"
+    written = _write(
+        folder, {name: library, MANIFEST: _encoded(document | {"library": {"file": name, "sha256": digest}})}
+    )
+    if replaced not in (None, *written):
+        replaced.unlink(missing_ok=True)
+    return written
+
+
+def _library_in(folder: Path) -> Path | None:
+    if not (folder / MANIFEST).exists():
+        return None
+    try:
+        return folder / Path(json.loads((folder / MANIFEST).read_bytes())["library"]["file"]).name
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{folder / MANIFEST} is not a bundle's manifest; move it, or export to another folder"
+        ) from None
+
+
+def _kernels(
+    device: Device, rows: list[dict[str, Any]], results: Sequence[Result], programs: Sequence[Program]
+) -> dict[str, Any]:
+    """What a caller in another language needs: each row's kernel and scratch, and each kernel's arguments."""
+    table = [
+        row
+        | {
+            "kernel": symbol_of(Attention(result.spec, result.config), device),
+            "floats_per_partition": tiling_of(result.spec, device, result.config).partial_floats,
+        }
+        for row, result in zip(rows, results, strict=True)
+    ]
+    kernels = {symbol_of(x, device): {"program": x.to_json(), "arguments": _described(x.arguments)} for x in programs}
+    return {"fingerprint": fingerprint(device.target), "table": table, "kernels": kernels}
+
+
+def _described(arguments: Arguments) -> list[str]:
+    tensors = [f"{tensor.name}: {tensor.needs}{', or none' * tensor.optional}" for tensor in arguments.tensors]
+    return [*tensors, *(f"{name}: {dtype}" for name, dtype in arguments.scalars.items())]
+
+
+def _encoded(document: dict[str, Any]) -> bytes:
+    """A line for each row of the table and each kernel."""
+
+    def lines(value: Any) -> str:
+        if isinstance(value, list):
+            return "[\n" + ",\n".join(f"  {json.dumps(row)}" for row in value) + "\n ]"
+        if isinstance(value, dict) and all(isinstance(entry, dict) for entry in value.values()):
+            return (
+                "{\n" + ",\n".join(f"  {json.dumps(key)}: {json.dumps(entry)}" for key, entry in value.items()) + "\n }"
+            )
+        return json.dumps(value)
+
+    return (
+        "{\n" + ",\n".join(f" {json.dumps(key)}: {lines(value)}" for key, value in document.items()) + "\n}\n"
+    ).encode()
+
+
+def _write(folder: Path, files: dict[str, bytes]) -> list[Path]:
+    try:
+        for name, data in files.items():
+            write_atomically(folder / name, data)
+    except OSError as error:
+        raise AttnTuneError(f"cannot write to {folder}: {error.strerror}") from None
+    return [folder / name for name in files]
