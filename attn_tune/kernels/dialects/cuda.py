@@ -211,6 +211,7 @@ class CudaDialect(Dialect):
         return let("in_any_lane", T.cuda.any_sync(_all_lanes(), as_expr(condition))) != 0
 
     def lane_prefix(self, value: Expr, lane: Expr) -> Expr:
+        value = as_expr(value)
         for step in (1, 2, 4, 8, 16):
             earlier = let("earlier", T.tvm_warp_shuffle_up(_all_lanes(), value, step, WARP, WARP))
             value = let("prefix", value + select(lane >= step, earlier, 0))
