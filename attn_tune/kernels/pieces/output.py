@@ -67,6 +67,7 @@ def fill_padding(access: Access, dialect: Dialect, place: Place, broken: Expr) -
         total = poisoned(access, 0.0, any_of(broken, used.bad))
         parts = spec.v_dim // dialect.columns
         with stride_loop("part", place.thread, spec.q_heads * parts, place.threads) as part:
-            state = State(let("top", spread(-INFINITY, 1)), total, dialect.zeros())
+            sums = [zero + total for zero in dialect.zeros()]  # TVM would fold a constant 0 times NaN to 0
+            state = State(let("top", spread(-INFINITY, 1)), total, sums)
             column = let("column", remainder(part, parts) * dialect.columns)
             _store(access, dialect, (token, let("head", divide(part, parts))), column, state, 1.0)
