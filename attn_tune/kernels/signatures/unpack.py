@@ -58,6 +58,11 @@ class _Field(IntEnum):
     DEVICE_TYPE = 10
 
 
+def _identifier(name: str) -> str:
+    """A kernel's parameters keep their names in CUDA source, where "outs[0]" would declare an array."""
+    return name.replace("[", "_").replace("]", "")
+
+
 class Unpacked:
     """Declares the function's parameters, and offers each tensor as Memory and each size and scalar as a value."""
 
@@ -135,7 +140,7 @@ class Unpacked:
             starts = [cast(data, "int64"), *(stride * item_bytes(tensor.dtypes[0]) for stride in strides[:-1])]
             aligned = all_of(*((start & ALIGNMENT_BYTES - 1) == 0 for start in starts))
             check(any_of(empty, aligned), f"have rows that start at multiples of {ALIGNMENT_BYTES} bytes")
-        pointer = let(name, reinterpret(pointer_type(tensor.dtypes[0]), data))
+        pointer = let(_identifier(name), reinterpret(pointer_type(tensor.dtypes[0]), data))
         self.memories[name], self._bits[name] = (
             Memory(pointer, tensor.dtypes[0], tuple(strides), optional=tensor.optional),
             bits,
@@ -154,7 +159,7 @@ class Unpacked:
             extent = let("extent", guarded(exists, shape_array.load(rank - back), 1))
             stride = guarded(all_of(exists, strides != 0), stride_array.load(rank - back), compact)
             extents.insert(0, extent)
-            steps.insert(0, let(f"{tensor.name}_stride", select(extent > 1, stride, 0)))
+            steps.insert(0, let(f"{_identifier(tensor.name)}_stride", select(extent > 1, stride, 0)))
             compact = compact * extent
         return extents, steps
 
