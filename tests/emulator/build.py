@@ -1,0 +1,87 @@
+"""From CUDA source to a function that the emulated machine can launch."""
+
+import ctypes
+import hashlib
+import os
+import re
+import subprocess
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+HERE = Path(__file__).parent
+MACHINE_FLAGS = ("-O2", "-fcf-protection=none", "-U_FORTIFY_SOURCE")
+CHECKS = "thread,signed-integer-overflow,integer-divide-by-zero,shift-exponent"  # machine.cpp has their hooks
+KERNEL_FLAGS = ("-O0", f"-fsanitize={CHECKS}", "--param=tsan-instrument-func-entry-exit=0")
+ASSEMBLY = re.compile(r'asm volatile\("(\S+?)(?: (.*?))?;" :(.*)\);')
+SCALARS = {"int": ctypes.c_int32, "uint": ctypes.c_uint32, "int64_t": ctypes.c_int64, "float": ctypes.c_float}
+
+
+def _library(sources: Sequence[str], flags: Sequence[str], *needs: Path) -> Path:
+    """Cached by content. Linking is a step of its own, which keeps the sanitizer's runtime out."""
+    headers = [path.read_text() for path in sorted(HERE.glob("*.h"))]
+    name = hashlib.sha256(repr((sources, headers, flags, needs)).encode()).hexdigest()[:24]
+    library = Path(os.environ["ATTN_TUNE_CACHE"], "emulator", f"{name}.so")
+    if not library.exists():
+        library.parent.mkdir(parents=True, exist_ok=True)
+        code, linked = (library.with_suffix(f".{os.getpid()}{suffix}") for suffix in (".o", ".so"))
+        _gxx("-std=c++17", "-w", "-fPIC", "-pipe", *flags, "-I", HERE, "-c", "-xc++", "-", "-o", code, source=sources)
+        _gxx("-shared", code, *needs, "-o", linked)
+        code.unlink()
+        linked.replace(library)
+    return library
+
+
+def _gxx(*arguments: object, source: Sequence[str] = ()) -> None:
+    done = subprocess.run(["g++", *map(str, arguments)], input="\n".join(source), text=True, capture_output=True)
+    if done.returncode:
+        raise RuntimeError(f"g++ failed; does cuda_shim.h lack an instruction?\n{done.stderr[:3000]}")
+
+
+@cache
+def _machine_path() -> Path:
+    return _library([(HERE / name).read_text() for name in ("ptx.cpp", "machine.cpp")], MACHINE_FLAGS)
+
+
+@cache
+def machine() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(_machine_path()))
+    library.run_launch.restype = ctypes.c_char_p
+    return library
+
+
+def _as_call(assembly: re.Match) -> str:
+    instruction, operands, constraints = assembly.groups("")
+    values = re.findall(r'"[=+]?\w"\((\w+)\)', constraints)
+    operands = re.sub(r"%(\d+)", lambda number: values[int(number[1])], re.sub(r"[\[\]{}]", "", operands))
+    return f"ptx_{re.sub(r'[.:]+', '_', instruction)}({operands});"
+
+
+class Kernel:
+    """The one kernel in some CUDA source."""
+
+    def __init__(self, source: str) -> None:
+        head = re.search(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\((.*)\) \{", source)
+        self.name, parameters = head[1], [parameter.rsplit(" ", 1) for parameter in head[2].split(", ")]
+        fields = [(name, ctypes.c_void_p if "*" in kind else SCALARS[kind]) for kind, name in parameters]
+        self._struct = type("Parameters", (ctypes.Structure,), {"_fields_": fields})
+        code = ASSEMBLY.sub(_as_call, source.rpartition("\n#endif\n")[2]).replace(self.name, "kernel")
+        code = re.sub(r"extern __shared__ .* (\w+)\[\];", r"uchar* const \1 = shared_memory();", code)
+        entry = f"""
+            extern "C" {{ struct Parameters {{ {head[2].replace(",", ";")}; }} parameters; }}
+            extern "C" __attribute__((no_sanitize_thread)) void entry() {{
+                kernel({", ".join(f"parameters.{name}" for _, name in parameters)});
+            }}"""
+        sources = [
+            '#include "cuda_shim.h"',
+            "#define NULL nullptr",
+            re.sub(r"alignas\(64\) (?=.*\[1\];)", "", code),
+            entry,
+        ]
+        self._library = ctypes.CDLL(str(_library(sources, KERNEL_FLAGS, _machine_path())))
+        self.parameter_count = len(parameters)
+
+    def bound(self, arguments: Sequence[object]) -> object:
+        """A function of no arguments, valid until the next call of this method."""
+        ctypes.pointer(self._struct.in_dll(self._library, "parameters"))[0] = self._struct(*arguments)
+        return self._library.entry
