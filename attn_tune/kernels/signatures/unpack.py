@@ -4,6 +4,7 @@ TVM's own buffer binding is not used: it knows no optional, broadcast or int32-o
 alignment that it does not check.
 """
 
+import math
 from enum import IntEnum
 from functools import partial
 
@@ -15,17 +16,19 @@ from attn_tune.kernels.arguments import Arguments, Size, TensorArgument
 from attn_tune.kernels.dialects.dialect import Dialect
 from attn_tune.kernels.emit import (
     Expr,
+    absolute,
     all_of,
     any_of,
     cast,
     guarded,
     let,
+    maximum,
     negate,
     reinterpret,
     require,
     select,
 )
-from attn_tune.kernels.memory import Indices, Memory, pointer_type
+from attn_tune.kernels.memory import Indices, Memory, Table, pointer_type
 from attn_tune.kernels.pieces.access import HeadValues
 from attn_tune.problem.dtypes import FP8, item_bytes
 from attn_tune.problem.spec import ALIGNMENT_BYTES
@@ -63,6 +66,14 @@ def _identifier(name: str) -> str:
     return name.replace("[", "_").replace("]", "")
 
 
+def _gapless_run(data: Expr, extents: list[Expr], strides: list[Expr], item_size: int) -> tuple[Expr, Expr]:
+    """The addresses that a tensor is sure to cover: all of it if it has no gaps, else its first row."""
+    count = let("count", math.prod(extents))
+    reach = sum((extent - 1) * stride for extent, stride in zip(extents, strides, strict=True))
+    run = select(any_of(count == 0, reach + 1 == count), count, extents[-1])
+    return data, data + cast(run * item_size, "uint64")
+
+
 class Unpacked:
     """Declares the function's parameters, and offers each tensor as Memory and each size and scalar as a value."""
 
@@ -74,22 +85,41 @@ class Unpacked:
         self.memories: dict[str, Memory] = {}
         self.device_id: Expr = None
         self._bits: dict[str, Expr] = {}
+        self._extents: dict[str, list[Expr]] = {}
+        self._indices: dict[str, Indices] = {}
+        self._runs: dict[str, tuple[Expr, Expr]] = {}
         for tensor in arguments.tensors:
             self._unpack(tensor, handles[tensor.name])
 
     def indices(self, name: str) -> Indices:
-        memory, wide = self.memories[name], let(f"{name}_is_wide", self._bits[name] == 64)
-        strides = tuple(let(f"{name}_stride", select(wide, stride * 2, stride)) for stride in memory.strides)
-        return Indices(
-            Memory(memory.pointer, "int32", strides, optional=memory.optional),
-            let(f"{name}_wide", cast(wide, "int32")) != 0,
+        if name not in self._indices:
+            memory, wide = self.memories[name], let(f"{name}_wide", cast(self._bits[name] == 64, "int32"))
+            strides = [stride << cast(wide, "int64") for stride in memory.strides]
+            reach = sum(absolute(stride) * extent for stride, extent in zip(strides, self._extents[name], strict=True))
+            require(reach < 2**31, f"{name} must span less than 8 GiB")
+            strides = [let(f"{name}_stride", cast(stride, "int32")) for stride in strides]
+            words = Memory(memory.pointer, "int32", tuple(strides), optional=memory.optional)
+            self._indices[name] = Indices(words, wide != 0)
+        return self._indices[name]
+
+    def table(self, name: str) -> Table:
+        words, (*rows, length) = self.indices(name).words, (cast(extent, "int32") for extent in self._extents[name])
+        row_words = select(
+            all_of(words.present, *(x > 0 for x in (*rows, length))), (length - 1) * words.strides[-1] + 1, 0
         )
+        return Table(words, let(f"{name}_rows", maximum(rows[0], 1)) if rows else 1, let(f"{name}_words", row_words))
 
     def head_values(self, name: str, dtype: str) -> HeadValues | None:
         if name not in self.memories:
             return None
         memory, bits = self.memories[name], let(f"{name}_bits", cast(self._bits[name], "int32"))
         return HeadValues(Memory(memory.pointer, dtype, memory.strides), bits == 32)
+
+    def require_apart(self, written: str, read: str) -> None:
+        """Views with gaps may interleave without overlapping, so of them only the first rows are compared."""
+        (start, end), (its_start, its_end) = self._runs[written], self._runs[read]
+        apart = any_of(end <= its_start, its_end <= start, start == end, its_start == its_end)
+        require(apart, f"{written} overlaps {read}; it must have memory of its own")
 
     def _unpack(self, tensor: TensorArgument, handle: Expr) -> None:
         name, given = tensor.name, let("given", negate(T.isnullptr(handle)))
@@ -133,9 +163,14 @@ class Unpacked:
         extents, strides = self._axes(tensor, given, rank, address(_Field.SHAPE), address(_Field.STRIDES))
         check(all_of(*map(partial(self._matches, tensor), tensor.shape, extents)), f"be {tensor.needs}")
         data = let("data", address(_Field.DATA) + field(_Field.BYTE_OFFSET, "uint64"))
+        self._extents[name] = extents
         empty = any_of(*(extent == 0 for extent in extents))
         if tensor.rows:
             check(any_of(empty, strides[-1] == 1), "have a contiguous last axis")
+            self._runs[name] = _gapless_run(data, extents, strides, item_bytes(tensor.dtypes[0]))
+        if tensor.written:
+            distinct = (any_of(extent == 1, stride != 0) for extent, stride in zip(extents, strides, strict=True))
+            check(any_of(empty, all_of(*distinct)), "not be a broadcast view, since the call writes to it")
         if tensor.rows and self._aligned:
             starts = [cast(data, "int64"), *(stride * item_bytes(tensor.dtypes[0]) for stride in strides[:-1])]
             aligned = all_of(*((start & ALIGNMENT_BYTES - 1) == 0 for start in starts))
@@ -153,7 +188,9 @@ class Unpacked:
         shape_array, stride_array = (
             Memory(let("array", reinterpret(pointer_type("int64"), x)), "int64") for x in (shape, strides)
         )
-        extents, steps, compact = [], [], cast(1, "int64")
+        extents: list[Expr] = []
+        steps: list[Expr] = []
+        compact = cast(1, "int64")
         for back in range(1, len(tensor.shape) + 1):
             exists = all_of(given, not tensor.broadcasts or rank >= back)
             extent = let("extent", guarded(exists, shape_array.load(rank - back), 1))
