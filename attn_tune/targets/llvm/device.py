@@ -1,11 +1,14 @@
 """The host's processor and memory."""
 
 import ctypes
+import os
 import platform
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tvm_ffi
@@ -21,6 +24,7 @@ X86_LEVELS = {
     "x86-64-v3": (("AVX2", "FMA3", "F16C"), 8),
     "x86-64": (("SSE2",), 4),
 }
+SET_MAX_CONCURRENCY = "_ZN3tvm7runtime9threading17SetMaxConcurrencyEi"  # of the calling thread; 1 bypasses the pool
 
 
 def open_device(index: int) -> Target:
@@ -44,7 +48,8 @@ class CpuTarget(Target):
     is_host = True
 
     def __init__(self) -> None:
-        load_runtime_library()
+        # A forked child has the thread pool without its threads, and would wait for them for ever.
+        os.register_at_fork(after_in_child=partial(load_runtime_library()[SET_MAX_CONCURRENCY], 1))
         levels = ((arch, lanes) for arch, (needs, lanes) in X86_LEVELS.items() if all(map(__cpu_features__.get, needs)))
         arch, lanes = next(levels, ("generic", 4))
         self.device = Device("llvm", _processor_name(), arch, cpu_threads(), lanes)
@@ -58,7 +63,7 @@ class CpuTarget(Target):
         ctypes.memset(tensor.data_ptr(), byte, bytes_of(tensor))
 
     def scratch(self, stream: int, floats: int, words: int) -> Scratch:
-        held = getattr(self._of_thread, "held", (0, 0, None))
+        held: Any = getattr(self._of_thread, "held", (0, 0, None))
         if floats > held[0] or words > held[1]:
             floats, words = max(floats, held[0]), max(words, held[1])
             held = self._of_thread.held = (floats, words, self.new_scratch(floats, words))
