@@ -4,16 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from attn_tune.errors import AttnTuneError
 from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Shape
 from attn_tune.space.config import RUN_TIME_KNOBS, Config
 from attn_tune.space.device import Device
-from attn_tune.space.search_space import SearchSpace, shipped_space
+from attn_tune.space.search_space import MAX_KNOB_VALUE, SearchSpace, shipped_space
 
-MAX_PARTITIONS = 32
+MAX_PARTITIONS, MAX_PARTITIONS_OF_TILE = 32, 128
 MAX_SCRATCH_PER_UNIT = 2**19
 
 
@@ -24,6 +24,11 @@ def ceil_to(value: int, multiple: int) -> int:
 def power_of_two(value: float) -> int:
     """The least power of two that is at least `value`."""
     return 1 << max(int(-(-value // 1)) - 1, 0).bit_length()
+
+
+def slot_floats(rows: Any, v_dim: int) -> Any:
+    """The scratch of one partition: each row's sums, then each row's largest score and total weight."""
+    return rows * v_dim + (rows + 1 >> 1) * 4
 
 
 def mean_rows(spec: Spec, shape: Shape) -> float:
@@ -38,7 +43,7 @@ def most_rows(spec: Spec, shape: Shape) -> int:
 
 @dataclass(frozen=True)
 class Tiling(ABC):
-    """A family's compile-time knobs for one spec and device, as further fields, with the sizes that follow from them."""
+    """A family's compile-time knobs for a spec and a device, as further fields, and the sizes that follow."""
 
     spec: Spec
     device: Device
@@ -76,9 +81,18 @@ class Tiling(ABC):
         """Whether these knobs are worth measuring on this shape."""
 
     @property
+    def most_rows(self) -> int:
+        """Of a tile. In decode fewer may be real than a block could take."""
+        return min(self.tile_rows, self.spec.group) if self.spec.decode else self.tile_rows
+
+    @property
+    def resident(self) -> int:
+        """Blocks that one unit runs at a time."""
+        return 1
+
+    @property
     def partial_floats(self) -> int:
-        """The scratch of one partition: each row's sums, then each row's largest score and total weight."""
-        return self.tile_rows * self.spec.v_dim + ceil_to(2 * self.tile_rows, 4)
+        return slot_floats(self.most_rows, self.spec.v_dim)
 
     def allows(self, partitions: int) -> bool:
         return 0 <= partitions <= MAX_PARTITIONS and 4 * partitions * self.partial_floats <= MAX_SCRATCH_PER_UNIT
@@ -88,7 +102,7 @@ class Tiling(ABC):
         """Also for a config from a file, which may hold anything."""
         if config.knobs.keys() != cls.space().knobs.keys() or cls.refusal(spec, device):
             return False
-        if not all(type(value) is int and value >= (name != "partitions") for name, value in config.values):
+        if not all(type(x) is int and (name != "partitions") <= x <= MAX_KNOB_VALUE for name, x in config.values):
             return False
         tiling = cls(spec, device, **config.build_knobs)
         return tiling.fits and tiling.allows(config.knobs["partitions"])

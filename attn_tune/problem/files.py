@@ -1,5 +1,6 @@
 """Reading the small text files that users write."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,12 @@ from typing import Any
 from attn_tune.errors import InputError
 
 MAX_FILE_BYTES = 16 * 2**20
+
+
+def as_path(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"{name} is {value!r:.60}; it must be a path")
+    return Path(value)
 
 
 def read_document(path: Path, parse: Callable[[bytes], Any]) -> Any:

@@ -38,6 +38,8 @@ DEFAULTS: dict[str, Any] = {
     "alibi_slopes": False,
     "mask": None,
     "rope": None,
+    "batch_invariant": False,
+    "shared_prefix": 0,
 }
 
 
@@ -69,6 +71,9 @@ class Workload:
     softcap: float | None = None
     mask: str | None = None  # one of MASK_KINDS
     rope: Rope | None = None
+    shared_prefix: int = (
+        0  # keys at the start of every sequence that are the same, and in the same pages while they fill them
+    )
 
     @cached_property
     def q_lens(self) -> np.ndarray:
@@ -95,8 +100,9 @@ class Workload:
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments of its call that are not tensors."""
-        names = ("scale", "window", "sink_tokens", "softcap", "rope")
+        names = ("scale", "window", "sink_tokens", "softcap", "rope", "shared_prefix")
         options = {name: getattr(self, name) for name in names if getattr(self, name) != DEFAULTS[name]}
+        options |= {"batch_invariant": True} if self.spec.batch_invariant else {}
         return {
             "causal": self.spec.causal,
             **options,
@@ -146,8 +152,7 @@ class Workload:
             dtype=given["dtype"],
             kv_dtype=given["kv_dtype"] or given["dtype"],
             layout=given["layout"],
-            # A lone query is the last of its sequence, so one kernel serves paged decode with and without the mask.
-            causal=flag("causal", given["causal"]) or bool(paging and all(group.q_len == 1 for group in batch)),
+            causal=flag("causal", given["causal"]),
             window=window is not None,
             sink_tokens=sink_tokens > 0,
             sinks=flag("sinks", given["sinks"]),
@@ -157,12 +162,18 @@ class Workload:
             rotary_dim=rope.width(given["head_dim"]) if rope else 0,
             rope_interleaved=bool(rope and rope.interleaved),
             v_in_k=flag("v_in_k", given["v_in_k"]),
+            batch_invariant=flag("batch_invariant", given["batch_invariant"]),
             **paging,
         )
+        spec = spec.with_one_query_each() if all(group.q_len == 1 for group in batch) else spec
+        room = (
+            min(kv_len - (q_len - 1 if spec.causal and q_len else 0) for _, q_len, kv_len in batch) if spec.paged else 0
+        )
+        shared_prefix = whole("shared_prefix", given["shared_prefix"], 0, max(room, 0))
         name = given["name"] or "+".join(f"{count}x{q_len}on{kv_len}" for count, q_len, kv_len in batch[:3])
         if not isinstance(name, str):
             raise InputError(f"name is {name!r}; it must be text")
-        return cls(name, spec, batch, scale, window, sink_tokens, softcap, mask, rope)
+        return cls(name, spec, batch, scale, window, sink_tokens, softcap, mask, rope, shared_prefix)
 
 
 def _read_batch(entries: Any, layout: str) -> tuple[Group, ...]:
@@ -191,6 +202,8 @@ def as_workloads(values: Iterable[Workload | Mapping[str, Any]] | str | Path) ->
     """From workloads, their JSON form, or the path of a file of them."""
     if isinstance(values, str | Path):
         return read_workloads(values)
+    if not isinstance(values, Workload | Iterable):
+        raise InputError(f"workloads is {values!r:.60}; it must be a list of workloads, or the path of a file of them")
     return [as_workload(value) for value in ([values] if isinstance(values, Workload | Mapping) else values)]
 
 

@@ -13,7 +13,7 @@ from attn_tune.problem.dtypes import FLOATS, FP8
 from attn_tune.problem.fields import flag, one_of, whole
 from attn_tune.problem.spec import KV_LAYOUTS, Spec
 from attn_tune.problem.workload import Shape
-from attn_tune.runtime.checks import Tensors, check_are_tensors, shape_of
+from attn_tune.runtime.checks import Tensors, check_are_plain, check_are_tensors, shape_of
 from attn_tune.runtime.indices import check_attention_indices
 from attn_tune.runtime.libraries import dtype_name, library_of
 from attn_tune.runtime.options import (
@@ -63,7 +63,11 @@ def plan_attention(layout: str, source: Source, tensors: Tensors, settings: Sett
     def step(v_in_k: bool, aligned: bool) -> Step:
         variant = replace(spec, aligned=aligned, v_in_k=v_in_k)
         config = source.serve(variant, shape, target.device)
-        return Step(Attention(variant, config), constants | config.knobs, scratch_size(variant, target.device, config))
+        return Step(
+            Attention(variant, config),
+            constants | config.knobs,
+            scratch_size(variant, target.device, config, shape.batch, False),
+        )
 
     def plan(v_in_k: bool) -> Plan:
         recipe = Recipe(arguments, partial(step, v_in_k), results, partial(check_attention_indices, spec), names)
@@ -86,8 +90,7 @@ def _check_names(layout: str, tensors: Tensors, settings: Settings, names: dict[
     for name in (*tensors, *settings):
         if name not in own:
             one_of("option", SCALE_NAMES.get(name, name), Options.__annotations__)
-    for name in tensors.keys() & {*NUMBERS, "kv_layout"}:
-        raise InputError(f"{name} is a {type(tensors[name]).__name__}; it must be a plain Python value")
+    check_are_plain(tensors, (*NUMBERS, "kv_layout"))
     misplaced = {
         name: value for name, value in settings.items() if name not in (*NUMBERS, "kv_layout", *SCALE_NAMES.values())
     }
@@ -101,7 +104,7 @@ def _spec(layout: str, tensors: Tensors, settings: Settings, names: dict[str, st
     k, v = (shape_of(names.get(x, x), tensors[x], PAGE_AXES[kv_layout] if layout == "paged" else axes) for x in "kv")
     heads_at, page_at = (1, 2) if kv_layout == "HND" else (-2, 1)
     dtype, rope = one_of("dtype of q:", dtype_name(tensors["q"]), FLOATS), rope_of(settings)
-    return Spec(
+    spec = Spec(
         q_heads=q[-2],
         kv_heads=k[heads_at],
         head_dim=q[-1],
@@ -112,7 +115,7 @@ def _spec(layout: str, tensors: Tensors, settings: Settings, names: dict[str, st
         kv_layout=kv_layout,
         page_size=k[page_at] if layout == "paged" else 1,
         page_list="csr" if layout == "paged" and "page_indptr" in tensors else "table",
-        causal=flag("causal", settings.get("causal", False)) or (layout == "paged" and "q_indptr" not in tensors),
+        causal=flag("causal", settings.get("causal", False)),
         window="window" in settings,
         sink_tokens=whole("sink_tokens", settings.get("sink_tokens", 0), 0) > 0 and "window" in settings,
         sinks="sinks" in tensors,
@@ -122,6 +125,8 @@ def _spec(layout: str, tensors: Tensors, settings: Settings, names: dict[str, st
         rotary_dim=rope.width(q[-1]) if rope else 0,
         rope_interleaved=bool(rope and rope.interleaved),
     )
+    one_query_each = q[1] == 1 if layout == "dense" else "q_indptr" not in tensors
+    return spec.with_one_query_each() if one_query_each else spec
 
 
 def _constants(spec: Spec, tensors: Tensors, settings: Settings) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Checks a call's tensors against a kernel's table of arguments, and says what is wrong in the caller's words."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from attn_tune.errors import InputError
 from attn_tune.kernels.arguments import Arguments, TensorArgument
@@ -8,12 +8,32 @@ from attn_tune.runtime.libraries import Tensor, dtype_name
 
 Tensors = dict[str, Tensor]
 
+PLAIN_NEEDS = {
+    "causal": "true or false",
+    "return_lse": "true or false",
+    "kv_layout": "'NHD' or 'HND'",
+    "rope": "an attn_tune.Rope",
+    "window": "one whole number",
+}
+
+
+def _described(value: object) -> str:
+    return repr(value) if isinstance(value, int | float | str | None) else f"of type {type(value).__name__}"
+
+
+def check_are_plain(tensors: Tensors, plain_names: Iterable[str]) -> None:
+    """`tensors` holds every argument that is no number, text or Rope."""
+    for name in tensors.keys() & plain_names:
+        raise InputError(
+            f"{name} is {_described(tensors[name])}; it must be {PLAIN_NEEDS.get(name, 'a Python number')}"
+        )
+
 
 def check_are_tensors(tensors: Tensors, public_names: Mapping[str, str]) -> None:
     for name, tensor in tensors.items():
         if not all(hasattr(tensor, attribute) for attribute in ("__dlpack__", "shape", "dtype")):
             name = public_names.get(name, name)
-            raise InputError(f"{name} is a {type(tensor).__name__}; it must be a tensor that speaks DLPack")
+            raise InputError(f"{name} is {_described(tensor)}; it must be a tensor that speaks DLPack")
 
 
 def shape_of(name: str, tensor: Tensor, *forms: str) -> tuple[int, ...]:

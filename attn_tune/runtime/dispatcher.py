@@ -11,6 +11,7 @@ from weakref import WeakSet
 import numpy as np
 
 from attn_tune.kernels.programs import Attention
+from attn_tune.problem.files import as_path
 from attn_tune.problem.rope import Rope
 from attn_tune.problem.spec import LAYOUTS
 from attn_tune.problem.workload import Workload, as_workload, as_workloads
@@ -30,7 +31,7 @@ MAX_PLANS = 4096
 Planner = Callable[[Source, Tensors, Settings], Callable[..., Any]]
 _ATTENTION: dict[str, Planner] = {layout: partial(plan_attention, layout) for layout in LAYOUTS}
 _PLAIN = (bool, int, float, str, Rope, np.generic, Number)
-_is_plain = cache(lambda kind: issubclass(kind, _PLAIN))
+_is_plain: Callable[[type], bool] = cache(lambda kind: issubclass(kind, _PLAIN))
 _live: "WeakSet[Dispatcher]" = WeakSet()
 
 
@@ -38,7 +39,7 @@ class Dispatcher:
     """Serves calls with the winners in the database `db`, by default the user's. All methods are thread-safe."""
 
     def __init__(self, db: str | os.PathLike[str] | None = None) -> None:
-        self._use(Tuned(None if db is None else Path(db)))
+        self._use(Tuned(None if db is None else as_path("db", db)))
 
     @classmethod
     def over(cls, source: Source) -> Self:
@@ -184,7 +185,7 @@ def _beyond_qkv(tensors: Mapping[str, Tensor]) -> Tensors:
 
 def load(bundle_dir: str | os.PathLike[str]) -> Dispatcher:
     """The same calls over an exported bundle. They need no database and never compile."""
-    return Dispatcher.over(Bundle(Path(bundle_dir)))
+    return Dispatcher.over(Bundle(as_path("bundle_dir", bundle_dir)))
 
 
 @cache

@@ -1,7 +1,7 @@
 """Tensor libraries: how each one lends its tensors, makes new ones, and names its current stream."""
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -134,12 +134,14 @@ _BY_CLASS = {
 }
 
 
-@cache
-def library_of(kind: type) -> Library:
+def _find_library(kind: type) -> Library:
     for (module, name), library in _BY_CLASS.items():
         if issubclass(kind, getattr(sys.modules.get(module), name, ())):
             return library()
     return ArrayApi()
+
+
+library_of: Callable[[type], Library] = cache(_find_library)
 
 
 def dtype_name(tensor: Tensor) -> str:

@@ -70,7 +70,7 @@ def rope_constants(rope: Rope | None, head_dim: int, target: Target) -> dict[str
     if rope is None:
         return {}
     turns = np.array([int(turn * 2.0**64) % 2**64 for turn in rope.table(head_dim) / (2 * np.pi)], np.uint64)
-    tables = {"rope_turns": turns.view(np.int32)} | ({"rope_axes": np.int32(rope.axes)} if rope.axes else {})
+    tables = {"rope_turns": turns.view(np.int32)} | ({"rope_axes": np.array(rope.axes, np.int32)} if rope.axes else {})
     return {name: _resident(table.tobytes(), target) for name, table in tables.items()} | {
         "rope_factor": float(rope.factor)
     }

@@ -109,7 +109,8 @@ class Plan:
             try:
                 lent[name] = library.lend(tensor)
             except (RuntimeError, BufferError) as error:
-                raise InputError(f"{self._public(name)} cannot be shared through DLPack: {error}") from None
+                cause = str(error).partition("\n")[0]  # PyTorch adds its C++ stack
+                raise InputError(f"{self._public(name)} cannot be shared through DLPack: {cause}") from None
         return lent
 
     def _mend(self, tensors: Tensors, rejection: str) -> None:

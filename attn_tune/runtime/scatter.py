@@ -13,7 +13,7 @@ from attn_tune.problem.fields import one_of, whole
 from attn_tune.problem.rope import Rope
 from attn_tune.problem.spec import KV_LAYOUTS, MAX_HEADS, MAX_PAGE_SIZE
 from attn_tune.runtime.attention import PAGE_AXES
-from attn_tune.runtime.checks import Tensors, check_are_tensors, shape_of
+from attn_tune.runtime.checks import Tensors, check_are_plain, check_are_tensors, shape_of
 from attn_tune.runtime.indices import check_slots
 from attn_tune.runtime.libraries import dtype_name
 from attn_tune.runtime.options import SCALE_NAMES, Settings, cache_scale_constants, rope_constants, rope_of
@@ -64,8 +64,7 @@ def plan_split(source: Source, tensors: Tensors, settings: Settings) -> Plan:
 
 
 def _check_kinds(tensors: Tensors, settings: Settings, *required: str) -> None:
-    for name in tensors.keys() & NUMBERS:
-        raise InputError(f"{name} is a {type(tensors[name]).__name__}; it must be a plain Python value")
+    check_are_plain(tensors, NUMBERS)
     misplaced = {name: value for name, value in settings.items() if name not in NUMBERS}
     check_are_tensors(dict.fromkeys(required) | tensors | misplaced, SCALE_NAMES)
 
@@ -98,7 +97,7 @@ def _plan(source: Source, program: Scatter, tensors: Tensors, settings: Settings
     constants |= rope_constants(rope_of(settings), program.head_dim, target)
     if program.logn:
         constants["logn_length"] = float(whole("logn_length", settings["logn_length"], 2))
-    check = program.pages and partial(check_slots, tensors["k_pages"].shape[0] * program.pages.page_size)
+    check = partial(check_slots, tensors["k_pages"].shape[0] * program.pages.page_size) if program.pages else None
 
     def step(aligned: bool) -> Step:
         return Step(replace(program, aligned=aligned), constants)

@@ -105,7 +105,9 @@ class Table:
                 continue
             if not differences if compiled_only else self._carries_over(result, spec, shape, abs(rows - its_rows)):
                 best, least = result, distance
-        return best and self._choice(best, spec, exact=best.spec == spec and best.shape[:3] == shape[:3])
+        if best is None:
+            return None
+        return self._choice(best, spec, exact=best.spec == spec and best.shape[:3] == shape[:3])
 
     def _carries_over(self, result: Result, spec: Spec, shape: Shape, row_doublings: float) -> bool:
         if result.spec == spec and result.shape[:3] == shape[:3]:

@@ -1,7 +1,7 @@
 """The passes from a generated function to machine code.
 
-Generators say exactly what they want, so TVM's optimizing passes are left out. They would take longer than all the rest,
-and the simplifier would undo choices such as where a value is computed.
+Generators say exactly what they want, so TVM's optimizing passes are left out. They would take longer than all the
+rest, and the simplifier would undo choices such as where a value is computed.
 """
 
 import tempfile

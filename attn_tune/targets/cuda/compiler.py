@@ -34,7 +34,9 @@ HEADERS = {
         " ".join(f"using int{n}_t = signed {c}; using uint{n}_t = unsigned {c};" for n, c in INTEGERS.items())
     ),
     "cuda/std/type_traits": "namespace cuda::std {{ {} }}".format(" ".join(f"struct {name};" for name in TRAITS)),
-    "math_constants.h": "#define CUDART_INF_F __int_as_float(0x7f800000)\n#define CUDART_NAN_F __int_as_float(0x7fffffff)",
+    "math_constants.h": (
+        "#define CUDART_INF_F __int_as_float(0x7f800000)\n#define CUDART_NAN_F __int_as_float(0x7fffffff)"
+    ),
 }
 
 
