@@ -23,7 +23,7 @@ class KernelCache:
         try:
             with zipfile.ZipFile(self._folder / f"{symbol}.zip") as archive:
                 host, device, source = map(archive.read, PARTS)
-        except (OSError, EOFError, KeyError, NotImplementedError, RuntimeError, zipfile.BadZipFile, zlib.error):
+        except (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
             return None
         return Binary(symbol, host, device, source.decode())
 
@@ -31,7 +31,8 @@ class KernelCache:
         """Serving goes on without a writable cache."""
         data = io.BytesIO()
         with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
-            for name, part in zip(PARTS, (binary.host_object, binary.device_module, binary.source), strict=True):
+            parts = binary.host_object, binary.device_module, binary.source.encode()
+            for name, part in zip(PARTS, parts, strict=True):
                 archive.writestr(name, part)
         try:
             write_atomically(self._folder / f"{binary.symbol}.zip", data.getvalue())

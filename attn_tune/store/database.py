@@ -5,23 +5,27 @@ short transaction that takes the lock at its start, so concurrent writers wait i
 """
 
 import json
+import logging
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, fields
 from importlib import resources
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import sqlite_utils
 
 from attn_tune.errors import AttnTuneError, InputError
+from attn_tune.problem.fields import finite
 from attn_tune.problem.workload import Workload
 from attn_tune.space.config import Config
 from attn_tune.space.device import Device, Peaks
-from attn_tune.store.places import database_path
-from attn_tune.store.records import Trial, Winner
-from attn_tune.store.results import malformed_as_input_error
+from attn_tune.store.places import database_path, existing_database
+from attn_tune.store.records import OK, Trial, Winner
+from attn_tune.store.results import config_from_json, device_from_json, malformed_as_input_error
+
+Record = TypeVar("Record")
 
 APPLICATION_ID = int.from_bytes(b"attn")
 WAIT_SECONDS = 120
@@ -123,7 +127,7 @@ class Database:
         where = " AND ".join(f"{column} = :{column}" for column in identity)
         for row in self._db.table(table).rows_where(where, identity, select="id"):
             return row["id"]
-        return self._db.table(table).insert(identity | rest).last_rowid
+        return cast(int, self._db.table(table).insert(identity | rest).last_rowid)
 
     def subject(self, device: Device, peaks: Peaks, workload: Workload, fingerprint: str) -> Subject:
         spec, shape = workload.spec, workload.shape
@@ -151,9 +155,7 @@ class Database:
     def trials(self, subject: Subject) -> list[Trial]:
         """Those of the search stage, oldest first."""
         where = "device_id = ? AND workload_id = ? AND fingerprint = ? AND stage = 'search'"
-        rows = list(self._db.table("trials").rows_where(where, subject, order_by="id"))
-        with self._well_formed():
-            return [Trial(_config(row), row["status"], row["time_us"], row["noise_us"], row["error"]) for row in rows]
+        return self._readable(_trial, self._db.table("trials").rows_where(where, subject, order_by="id"))
 
     def winners(self, device: Device | None = None) -> list[Winner]:
         """The latest first."""
@@ -162,40 +164,48 @@ class Database:
             JOIN devices ON devices.id = winners.device_id JOIN workloads ON workloads.id = winners.workload_id
             ORDER BY trial_id DESC
         """
-        rows = list(self._db.query(sql))
-        with self._well_formed():
-            return [_winner(row) for row in rows if device in (None, _device(row))]
+        own = asdict(device).items() if device else ()
+        return self._readable(_winner, (row for row in self._db.query(sql) if all(row[k] == x for k, x in own)))
 
-    @contextmanager
-    def _well_formed(self) -> Iterator[None]:
-        try:
-            with malformed_as_input_error():
-                yield
-        except ValueError as error:
-            raise InputError(f"a row of the database {self._path} is damaged: {error}") from None
+    def _readable(self, parse: Callable[[dict[str, Any]], Record], rows: Iterable[dict[str, Any]]) -> list[Record]:
+        """A row that was edited, or that has a later version's option, does not take the others with it."""
+        records, faults = [], []
+        for row in rows:
+            try:
+                with malformed_as_input_error():
+                    records.append(parse(row))
+            except (ValueError, RecursionError) as error:
+                faults.append(error)
+        if faults:
+            log = logging.getLogger("attn_tune")
+            log.warning("attn-tune cannot read %d of the rows in %s: %s", len(faults), self._path, faults[0])
+        return records
 
 
 def read_winners(given: Path | None) -> list[Winner]:
     """Of the given database, which must exist, or else of the user's, which need not."""
-    if not (path := database_path(given)).exists():
-        if given:
-            raise InputError(f"the database {path} does not exist")
+    if not (path := database_path(existing_database(given))).exists():
         return []
     with Database.reading(path) as database:
         return database.winners()
 
 
 def _config(row: dict[str, Any]) -> Config:
-    return Config.of(row["family"], json.loads(row["knobs"]))
+    return config_from_json(row["family"], json.loads(row["knobs"]))
 
 
-def _device(row: dict[str, Any]) -> Device:
-    return Device(*(row[field.name] for field in fields(Device)))
+def _time(row: dict[str, Any], column: str) -> float:
+    return finite(column, row[column], positive=True)
+
+
+def _trial(row: dict[str, Any]) -> Trial:
+    time_us = _time(row, "time_us") if row["status"] == OK else None
+    return Trial(_config(row), row["status"], time_us, row["noise_us"], row["error"])
 
 
 def _winner(row: dict[str, Any]) -> Winner:
     workload = Workload.from_json(json.loads(row["definition"]) | {"name": row["workload"]})
-    peaks = Peaks(*(row[name] for name in Peaks._fields))
-    return Winner(
-        _device(row), peaks, workload, _config(row), float(row["time_us"]), row["default_us"], row["fingerprint"]
-    )
+    device = device_from_json({field.name: row[field.name] for field in fields(Device)})
+    peaks = Peaks(*(finite(name, row[name], positive=name != "launch_us") for name in Peaks._fields))
+    default_us = None if row["default_us"] is None else _time(row, "default_us")
+    return Winner(device, peaks, workload, _config(row), _time(row, "time_us"), default_us, str(row["fingerprint"]))

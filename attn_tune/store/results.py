@@ -1,6 +1,7 @@
 """Winners as plain data: what a look-up needs of them, and their form in JSON, as shipped in db/ and as exported."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -16,6 +17,7 @@ from attn_tune.space.config import Config
 from attn_tune.space.device import Device
 
 FORMAT = 1
+ARCH = re.compile(r"sm_\d+a?|(?!sm_)[\w.-]+", re.ASCII)  # it reaches a compiler's options
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,27 @@ def parse_results(document: Any, origin: str) -> tuple[Device, list[Result]]:
             raise InputError(
                 f"it has format {document['format']}, from a newer attn-tune; this one reads up to {FORMAT}"
             )
-        return Device(**document["device"]), [_result(entry, origin) for entry in document["table"]]
+        return device_from_json(document["device"]), [_result(entry, origin) for entry in document["table"]]
+
+
+def device_from_json(entry: Any) -> Device:
+    device = Device(**entry)
+    if not (isinstance(device.target, str) and isinstance(device.name, str) and ARCH.fullmatch(device.arch)):
+        raise InputError(f"{entry!r:.200} is not a device")
+    whole("units", device.units, 1), whole("lanes", device.lanes, 1), whole("shared_bytes", device.shared_bytes, 0)
+    return device
+
+
+def config_from_json(family: Any, knobs: Any) -> Config:
+    """Whether it is legal is for its family to say."""
+    if not isinstance(family, str):
+        raise InputError(f"family is {family!r:.60}; it must be text")
+    return Config.of(family, {name: whole(name, value, 0) for name, value in knobs.items()})
 
 
 def _result(entry: Any, origin: str) -> Result:
-    shape = Shape(**{name: value and whole(name, value, 0, 2**63) for name, value in entry["shape"].items()})
-    config = Config.of(entry["family"], entry["knobs"])
+    shape = Shape(**{name: whole(name, size, 0, 2**63) for name, size in entry["shape"].items() if size is not None})
+    config = config_from_json(entry["family"], entry["knobs"])
     return Result(entry["name"], Spec(**entry["spec"]), shape, config, entry["time_us"], entry["fingerprint"], origin)
 
 
