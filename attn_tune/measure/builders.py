@@ -33,6 +33,7 @@ class Builders:
         self._device, self._threads, self._own = device, ThreadPoolExecutor(self.count), threading.local()
         self._workers: list[Worker] = []
         self._builds: dict[str, Future[Binary]] = {}
+        self._closed = False
 
     def build(self, program: Program) -> Future[Binary]:
         if program.key not in self._builds or self._builds[program.key].cancelled():
@@ -45,6 +46,8 @@ class Builders:
         if not (worker := getattr(self._own, "worker", None)) or not worker.alive:
             worker = self._own.worker = Worker()
             self._workers.append(worker)
+            if self._closed:  # meanwhile, without seeing this one
+                worker.kill()
         try:
             return worker.call(BUILD_SECONDS, compile_program, program, self._device)
         except WorkerLostError as error:
@@ -62,6 +65,7 @@ class Builders:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._closed = True
         self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in self._workers:
             worker.kill()

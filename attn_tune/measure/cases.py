@@ -93,7 +93,7 @@ def random_case(rng: np.random.Generator) -> Workload:
     """Any spec, with about two options and lengths that favour the edges of tiles."""
 
     def pick(values: Sequence[Item]) -> Item:
-        return values[rng.integers(len(values))]
+        return values[int(rng.integers(len(values)))]
 
     def sometimes(value: Item, chance: float = 0.2) -> Item | None:
         return value if rng.random() < chance else None

@@ -25,6 +25,7 @@ def input_bytes(workload: Workload) -> int:
         if spec.layout == "dense"
         else (-(-kv_lens // spec.page_size)).sum() * spec.page_size
     )
+    slots -= workload.shared_prefix * (len(kv_lens) - 1)
     cache = (
         int(slots) * spec.kv_heads * (spec.head_dim + (0 if spec.v_in_k else spec.v_dim)) * item_bytes(spec.kv_dtype)
     )
@@ -49,6 +50,12 @@ def check_fits(workload: Workload, target: Target, fewest_copies: int = 1) -> No
             f"measuring {workload.name} takes {needed / 1e9:,.1f} GB; "
             f"{target.device.name} has {free / 1e9:,.1f} GB free"
         )
+
+
+def check_timeable(workload: Workload, target: Target, fewest_copies: int = 1) -> None:
+    if not workload.shape.queries:
+        raise InputError(f"{workload.name} has no queries, so there is nothing to time")
+    check_fits(workload, target, fewest_copies)
 
 
 class Rig:

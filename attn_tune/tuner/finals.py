@@ -15,7 +15,7 @@ DEVIATIONS, LEAST_GAIN = 2.0, 0.003
 
 
 def decide(default: Trial, others: list[Trial]) -> Config:
-    best = min(others, key=lambda trial: trial.time_us or math.inf, default=default)
+    best = min((trial for trial in others if trial.time_us), key=lambda trial: trial.time_us or 0, default=default)
     if default.time_us is None or best.time_us is None:
         return best.config
     margin = max(DEVIATIONS * math.hypot(default.noise_us or 0, best.noise_us or 0), LEAST_GAIN * default.time_us)
@@ -31,5 +31,8 @@ def hold_final(task: Task, lab: Lab, database: Database, reigning: Config | None
     times = {trial.config: trial for trial in lab.final(task, entrants)}
     default = times.pop(task.default) if default.status == OK else default
     winner = decide(default, list(times.values()))
+    if times.get(winner, default).status != OK:
+        database.add_final(task.subject, default, list(times.values()), None)
+        raise AttnTuneError(f"no config passed the final; the default's fault ({default.status}): {default.error}")
     database.add_final(task.subject, default, list(times.values()), winner)
     KernelCache().put(lab.build(task, winner).result())

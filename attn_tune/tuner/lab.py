@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any, Self
 
-from attn_tune.errors import AttnTuneError
+from attn_tune.errors import AttnTuneError, CompileError, WrongResultError
 from attn_tune.kernels.programs import Attention
 from attn_tune.measure.builders import Builders
 from attn_tune.measure.worker import Worker, WorkerLostError
@@ -25,6 +25,12 @@ PREPARE_SECONDS = 1800
 TRIAL_SECONDS, TRIAL_FLOORS = 20.0, 2000
 
 Pending = Future[Trial | None]  # None: the time ran out first
+
+
+def _lost(config: Config, error: AttnTuneError) -> Trial:
+    timed_out = isinstance(error, WorkerLostError) and error.timed_out
+    status = {WrongResultError: "wrong", CompileError: "build"}.get(type(error), "timeout" if timed_out else "crash")
+    return Trial(config, status, error=str(error))
 
 
 class Lab:
@@ -45,9 +51,12 @@ class Lab:
     def __exit__(self, *_: object) -> None:
         self._closed = True
         self.builders.__exit__()
+        self._kill_runner()
+        self._device_thread.shutdown(cancel_futures=True)
+
+    def _kill_runner(self) -> None:
         if self._runner:
             self._runner.kill()
-        self._device_thread.shutdown(cancel_futures=True)
 
     @property
     def out_of_time(self) -> bool:
@@ -69,7 +78,8 @@ class Lab:
             wait([build for _, _, build in builds if build])
         pending: list[Pending] = []
         for task, config, build in builds:
-            pending.append(outcome := Future())
+            outcome: Pending = Future()
+            pending.append(outcome)
             if build is None:
                 outcome.set_result(task.trials[config])
             else:
@@ -100,8 +110,7 @@ class Lab:
             try:
                 trial = self._run(task, 1, runner.trial, config, build.result(), task.best_us)
             except AttnTuneError as error:
-                timed_out = isinstance(error, WorkerLostError) and error.timed_out
-                trial = Trial(config, "timeout" if timed_out else "crash", error=str(error))
+                trial = _lost(config, error)
         if self._closed:  # it failed because it was interrupted, which says nothing about it
             return None
         self._database.add_trial(task.subject, trial)
@@ -110,15 +119,30 @@ class Lab:
         return trial
 
     def final(self, task: Task, configs: Sequence[Config]) -> list[Trial]:
+        """A config may pass its trial by luck and fail here. It is then found and left out."""
+        try:
+            return self._race(task, configs)
+        except AttnTuneError:
+            faults = []
+            for config in configs:
+                try:
+                    self._race(task, [config])
+                except AttnTuneError as error:
+                    faults.append(_lost(config, error))
+            sound = [config for config in configs if config not in {fault.config for fault in faults}]
+            return faults + (self._race(task, sound) if sound else [])
+
+    def _race(self, task: Task, configs: Sequence[Config]) -> list[Trial]:
         entrants = [(config, self.build(task, config).result()) for config in configs]
         self._device_thread.submit(self._ready_runner).result()
         return self._run(task, 3 * len(configs), runner.final, entrants)
 
     def _ready_runner(self) -> None:
-        if self._closed:
-            raise AttnTuneError("the search has ended")
-        if self._runner is None or not self._runner.alive:
+        if not self._closed and (self._runner is None or not self._runner.alive):
             self._runner, self._prepared = Worker(), False
+        if self._closed or self._runner is None:
+            self._kill_runner()  # __exit__ may have come just too early to see it
+            raise AttnTuneError("the search has ended")
         if not self._prepared:
             self._runner.call(
                 PREPARE_SECONDS, runner.prepare, self._target.device.target, [task.workload for task in self._tasks]

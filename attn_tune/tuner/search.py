@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from attn_tune.errors import AttnTuneError, InputError
-from attn_tune.kernels.families import FAMILIES, families_on
-from attn_tune.measure.rig import check_fits, device_bytes
+from attn_tune.kernels.families import FAMILIES, families_on, is_legal
+from attn_tune.measure.rig import check_timeable, device_bytes
 from attn_tune.problem.fields import finite, whole
+from attn_tune.problem.files import as_path
 from attn_tune.problem.grid import default_workloads
 from attn_tune.problem.workload import Workload, as_workloads
 from attn_tune.runtime.dispatcher import reload_all
@@ -59,17 +60,15 @@ def search(
     wanted = list({workload.key: workload for workload in as_workloads(workloads)}.values())
     device, spaces = place.device, _spaces(space, place.device)
     for workload in wanted:
-        if not workload.shape.queries:
-            raise InputError(f"{workload.name} has no queries, so there is nothing to time")
-        check_fits(workload, place)
+        check_timeable(workload, place)
     peaks, version, left = place.peaks(), fingerprint(device.target), len(wanted)
 
     with (
-        Database.writing(database_path(None if db is None else Path(db))) as database,
+        Database.writing(database_path(None if db is None else as_path("db", db))) as database,
         Display(progress) as display,
         Lab(place, peaks, database, display.refresh_task) as lab,
     ):
-        display.say(f"Tuning {len(wanted)} workloads on {device.name}, up to {trials} trials each")
+        display.say(f"Tuning on {device.name}. Workloads: {len(wanted)}; trials for each: up to {trials}")
         try:
             for wave in _waves(wanted, WAVE_MEMORY * place.memory_bytes()):
                 tasks = [Task(w, device, database.subject(device, peaks, w, version), spaces, trials) for w in wave]
@@ -86,7 +85,8 @@ def search(
 def _spaces(path: str | os.PathLike[str] | None, device: Device) -> dict[str, SearchSpace]:
     """A user's files replace the shipped spaces, and leave out the families that they do not name."""
     shipped = {name: family.space() for name, family in FAMILIES.items()}
-    spaces, own = shipped if path is None else read_spaces(Path(path), shipped), [f.family for f in families_on(device)]
+    spaces = shipped if path is None else read_spaces(as_path("space", path), shipped)
+    own = [family.family for family in families_on(device)]
     if not spaces.keys() & own:
         raise InputError(f"{path} has no space for a family that runs on {device.target}: {', '.join(own)}")
     return spaces
@@ -109,11 +109,12 @@ def _tune(tasks: list[Task], lab: Lab, database: Database, display: Display, see
     known = Table(device, [*(winner.result for winner in winners), *shipped_results(device)], version)
     reigning = {winner.workload.key: winner.config for winner in winners}
     for task in tasks:
-        task.trials.update((trial.config, trial) for trial in database.trials(task.subject))
+        stored = database.trials(task.subject)
+        task.trials.update((x.config, x) for x in stored if is_legal(task.workload.spec, device, x.config))
     display.follow(tasks)
     lab.admit(tasks)
 
-    starts = [(task, config) for task in tasks for config in task.starting_points(known)[: task.trials_left]]
+    starts = [(task, config) for task in tasks for config in task.starting_points(known)]
     pending = lab.measure(sorted(starts, key=lambda job: job[1] != job[0].default))
     from attn_tune.tuner.metaschedule import evolve  # takes seconds, which pass while the first kernels are built
 

@@ -60,7 +60,8 @@ class Task:
             family.default(spec, shape, self.device) for family in self._families if self._configs[family.family]
         ]
         within_space = [min(self._configs[config.family], key=config.distance) for config in wanted]
-        return [config for config in dict.fromkeys([self.default, *within_space]) if config not in self.trials]
+        untried = [config for config in dict.fromkeys([self.default, *within_space]) if config not in self.trials]
+        return untried[: max(self.trials_left, self.default not in self.trials)]  # no final without the default
 
     def candidates(self) -> list[Config]:
         """The configs of the families that are still in the race."""
