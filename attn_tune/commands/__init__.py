@@ -19,7 +19,9 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except (AttnTuneError, MemoryError) as error:
+        except BrokenPipeError:  # click ends quietly on it
+            raise
+        except (AttnTuneError, MemoryError, OSError) as error:
             failure = click.ClickException(str(error) or "out of memory")
             failure.exit_code = BAD_INPUT if isinstance(error, InputError) else FAILED  # type: ignore[misc]
             raise failure from None

@@ -17,16 +17,17 @@ def bench(selection: Selection, target: str | None, peers: str | None, db: Path 
     """Time the public calls beside the installed peers, each on its best back end."""
     from attn_tune.bench.compare import FEWEST_COPIES, Comparison
     from attn_tune.bench.peers import installed_peers
-    from attn_tune.measure.rig import check_fits
+    from attn_tune.measure.rig import check_timeable
     from attn_tune.runtime.dispatcher import Dispatcher
+    from attn_tune.store.places import existing_database
     from attn_tune.targets import open_target
 
-    place = open_target(target)
+    place, dispatcher = open_target(target), Dispatcher(existing_database(db))
     workloads = selection.workloads(place.is_host)
     for workload in workloads:
-        check_fits(workload, place, FEWEST_COPIES)
+        check_timeable(workload, place, FEWEST_COPIES)
     names = None if peers is None else [name.strip() for name in peers.split(",") if name.strip() != "none"]
-    comparison, rows = Comparison(Dispatcher(db), place, installed_peers(names).values()), []
+    comparison, rows = Comparison(dispatcher, place, installed_peers(names).values()), []
     for number, workload in enumerate(workloads, 1):
         rows.append(row := comparison.row(workload))
         times = ", ".join(

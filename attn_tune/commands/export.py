@@ -22,13 +22,14 @@ def export(selection: Selection, output: Path, target: str | None, form: str, db
     With no arguments it holds all that was tuned on the device of the latest search.
     """
     from attn_tune.export.writing import export as write
+    from attn_tune.runtime.parts import workload_parts
     from attn_tune.runtime.sources import Tuned
     from attn_tune.store.database import read_winners
     from attn_tune.store.places import database_path
-    from attn_tune.targets import open_target, target_name
+    from attn_tune.targets import BACKENDS, open_target, target_name
 
     wanted = target and target_name(target)
-    winners = [winner for winner in read_winners(db) if wanted in (None, winner.device.target)]
+    winners = [winner for winner in read_winners(db) if winner.device.target in ([wanted] if wanted else BACKENDS)]
     if not (winners or selection.given):
         raise InputError(f"{database_path(db)} has no winners to export; run attn-tune search, or give --model")
     device = winners[0].device if winners else open_target(target).device
@@ -36,7 +37,12 @@ def export(selection: Selection, output: Path, target: str | None, form: str, db
         workloads = selection.workloads(device.target == "llvm")
     else:
         workloads = matching([w.workload for w in winners if w.device == device], lambda w: w.name, selection.only)
-    files = write(output, form, [workload.spec for workload in workloads], Tuned(db).table(device))
+    files = write(
+        output,
+        form,
+        [part.spec for workload in workloads for part in workload_parts(workload)],
+        Tuned(db).table(device),
+    )
     if as_json:
         print_json({"device": device.name, "files": list(map(str, files))})
     else:

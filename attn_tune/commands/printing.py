@@ -34,7 +34,12 @@ def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str
     table = Table(*columns, title=Text(title), title_justify="left", title_style="bold", box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(Text("".join(x if x.isprintable() else ascii(x)[1:-1] for x in cell)) for cell in row))
-    Console(width=None if Console().is_terminal else UNWRAPPED).print(table)
+    if Console().is_terminal:
+        Console().print(table)
+        return
+    with (console := Console(width=UNWRAPPED)).capture() as captured:
+        console.print(table)
+    click.echo("\n".join(map(str.rstrip, captured.get().splitlines())))
 
 
 def microseconds(value: float | None) -> str:

@@ -32,9 +32,10 @@ def verify(selection: Selection, target: str | None, count: int, seed: int, db: 
     from attn_tune.measure.verifying import standard_cases
     from attn_tune.measure.verifying import verify as check
     from attn_tune.runtime.dispatcher import Dispatcher
+    from attn_tune.store.places import existing_database
     from attn_tune.targets import open_target
 
-    place, dispatcher = open_target(target), Dispatcher(db)
+    place, dispatcher = open_target(target), Dispatcher(existing_database(db))
     if selection.given:
         cases = [
             (workload, dispatcher.lookup(workload, target).config) for workload in selection.workloads(place.is_host)

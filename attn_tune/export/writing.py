@@ -9,12 +9,11 @@ from typing import Any
 from attn_tune.errors import AttnTuneError, InputError
 from attn_tune.export.contents import bundle_programs, bundle_table
 from attn_tune.export.linking import find_compiler, link
-from attn_tune.kernels.arguments import Arguments
 from attn_tune.kernels.families import tiling_of
 from attn_tune.kernels.programs import Attention, Program
 from attn_tune.measure.builders import Builders
 from attn_tune.problem.spec import Spec
-from attn_tune.runtime.bundle import MANIFEST
+from attn_tune.runtime.bundle import MANIFEST, described
 from attn_tune.runtime.table import Table
 from attn_tune.space.device import Device
 from attn_tune.store.atomic import write_atomically
@@ -28,6 +27,8 @@ SOURCE_SUFFIXES = {"cuda": "cu", "llvm": "ll"}
 
 def export(folder: Path, form: str, specs: Iterable[Spec], known: Table) -> list[Path]:
     """Returns the files written. Other files in the folder are left alone, but for a library that this one replaces."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file; the output must be a folder")
     device, compiler = known.device, find_compiler() if form == "library" else []
     results = bundle_table(specs, known, fingerprint(device.target), aligned_only=device.target == "llvm")
     programs, document = bundle_programs(results), results_document(device, results)
@@ -52,7 +53,7 @@ def _write_bundle(
     written = _write(
         folder, {name: library, MANIFEST: _encoded(document | {"library": {"file": name, "sha256": digest}})}
     )
-    if replaced not in (None, *written):
+    if replaced and replaced not in written:
         replaced.unlink(missing_ok=True)
     return written
 
@@ -80,13 +81,8 @@ def _kernels(
         }
         for row, result in zip(rows, results, strict=True)
     ]
-    kernels = {symbol_of(x, device): {"program": x.to_json(), "arguments": _described(x.arguments)} for x in programs}
+    kernels = {symbol_of(x, device): {"program": x.to_json(), "arguments": described(x.arguments)} for x in programs}
     return {"fingerprint": fingerprint(device.target), "table": table, "kernels": kernels}
-
-
-def _described(arguments: Arguments) -> list[str]:
-    tensors = [f"{tensor.name}: {tensor.needs}{', or none' * tensor.optional}" for tensor in arguments.tensors]
-    return [*tensors, *(f"{name}: {dtype}" for name, dtype in arguments.scalars.items())]
 
 
 def _encoded(document: dict[str, Any]) -> bytes:

@@ -71,9 +71,7 @@ class Workload:
     softcap: float | None = None
     mask: str | None = None  # one of MASK_KINDS
     rope: Rope | None = None
-    shared_prefix: int = (
-        0  # keys at the start of every sequence that are the same, and in the same pages while they fill them
-    )
+    shared_prefix: int = 0  # the first keys of every sequence, which lie in the same pages
 
     @cached_property
     def q_lens(self) -> np.ndarray:
@@ -97,6 +95,19 @@ class Workload:
         elif spec.layout == "ragged":
             capacity = int(self.kv_lens.sum() // batch)
         return Shape(batch, int(self.q_lens.sum()), min(capacity, self.window or capacity), int(self.q_lens.max()))
+
+    def without_sharing(self) -> list["Workload"]:
+        """Plain workloads that stand for the launches of this one: all queries on the prefix, then the own keys."""
+        if not self.shared_prefix:
+            return [self]
+        plain, groups = self.to_json() | {"shared_prefix": 0}, [group._asdict() for group in self.batch]
+        shared = {
+            "name": f"{self.name}/shared",
+            "causal": False,
+            "batch": [{"q_len": self.shape.queries, "kv_len": self.shared_prefix}],
+        }
+        own = {"name": f"{self.name}/own", "batch": [x | {"kv_len": x["kv_len"] - self.shared_prefix} for x in groups]}
+        return [Workload.from_json(plain | part) for part in (shared, own)]
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments of its call that are not tensors."""
@@ -170,6 +181,8 @@ class Workload:
             min(kv_len - (q_len - 1 if spec.causal and q_len else 0) for _, q_len, kv_len in batch) if spec.paged else 0
         )
         shared_prefix = whole("shared_prefix", given["shared_prefix"], 0, max(room, 0))
+        if shared_prefix % spec.page_size:
+            raise InputError(f"shared_prefix is {shared_prefix}; it must be a multiple of page_size, {spec.page_size}")
         name = given["name"] or "+".join(f"{count}x{q_len}on{kv_len}" for count, q_len, kv_len in batch[:3])
         if not isinstance(name, str):
             raise InputError(f"name is {name!r}; it must be text")
@@ -204,7 +217,7 @@ def as_workloads(values: Iterable[Workload | Mapping[str, Any]] | str | Path) ->
         return read_workloads(values)
     if not isinstance(values, Workload | Iterable):
         raise InputError(f"workloads is {values!r:.60}; it must be a list of workloads, or the path of a file of them")
-    return [as_workload(value) for value in ([values] if isinstance(values, Workload | Mapping) else values)]
+    return [as_workload(values)] if isinstance(values, Workload | Mapping) else list(map(as_workload, values))
 
 
 def read_workloads(path: str | Path) -> list[Workload]:

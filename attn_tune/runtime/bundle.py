@@ -8,6 +8,7 @@ from typing import Any
 import tvm_ffi
 
 from attn_tune.errors import InputError
+from attn_tune.kernels.arguments import Arguments
 from attn_tune.kernels.programs import Program
 from attn_tune.problem.files import read_document
 from attn_tune.problem.spec import Spec
@@ -23,6 +24,12 @@ MANIFEST = "manifest.json"
 _libraries: list[tvm_ffi.Module] = []  # never unloaded: a captured graph may hold their kernels
 
 
+def described(arguments: Arguments) -> list[str]:
+    """As a manifest lists them."""
+    tensors = [f"{tensor.name}: {tensor.needs}{', or none' * tensor.optional}" for tensor in arguments.tensors]
+    return [*tensors, *(f"{name}: {dtype}" for name, dtype in arguments.scalars.items())]
+
+
 class Bundle(Source):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -31,14 +38,20 @@ class Bundle(Source):
         if not library.is_file() or hashlib.sha256(library.read_bytes()).hexdigest() != digest:
             raise InputError(f"{library} is missing or damaged: it is not the file that {MANIFEST} describes")
         self._check(open_target(self._table.device.target).device)
-        self._module = tvm_ffi.load_module(str(library.resolve()))
+        try:
+            self._module = tvm_ffi.load_module(str(library.resolve()))
+        except RuntimeError as error:
+            raise InputError(f"{library} does not load on this machine: {error}") from None
         _libraries.append(self._module)
 
     def _read_manifest(self, manifest: Any) -> tuple[str, str]:
         device, results = parse_results(manifest, "the bundle")
         with malformed_as_input_error():
             self._table = Table(device, results, manifest["fingerprint"])
-            self._symbols = {json.dumps(x["program"], sort_keys=True): name for name, x in manifest["kernels"].items()}
+            self._kernels = {
+                json.dumps(kernel["program"], sort_keys=True): (symbol, kernel["arguments"])
+                for symbol, kernel in manifest["kernels"].items()
+            }
             return str(manifest["library"]["file"]), manifest["library"]["sha256"]
 
     def _check(self, device: Device) -> None:
@@ -58,6 +71,9 @@ class Bundle(Source):
 
     def function(self, program: Program, target: Target) -> tvm_ffi.Function:
         self._check(target.device)
-        if program.key not in self._symbols:
+        symbol, arguments = self._kernels.get(program.key, ("", None))
+        if not self._module.implements_function(symbol):
             raise InputError(f"{self._folder} has no kernel for {program.key}")
-        return self._module[self._symbols[program.key]]
+        if arguments != described(program.arguments):
+            raise InputError(f"{self._folder} is from a version of attn-tune with other arguments; export it again")
+        return self._module[symbol]

@@ -33,6 +33,8 @@ class Source(ABC):
     def target_for(self, tensor: Tensor) -> Target:
         try:
             kind, index = tensor.__dlpack_device__()
+        except AttributeError:
+            raise InputError(f"a {type(tensor).__name__} has no memory; call attn-tune outside jax.jit") from None
         except (ValueError, BufferError) as error:
             raise InputError(f"the tensors are on a device that DLPack does not know: {error}") from None
         for name, backend in BACKENDS.items():
@@ -97,7 +99,8 @@ class Tuned(Source):
             return [winner.result for winner in database.winners(device)]
 
     def choose(self, spec: Spec, shape: Shape, device: Device) -> Choice:
-        return self.table(device).choose(spec, shape) or default_choice(spec, shape, device)
+        tuned = None if spec.batch_invariant else self.table(device).choose(spec, shape)
+        return tuned or default_choice(spec, shape, device)
 
     def forget_choices(self) -> None:
         self._tables.clear()
