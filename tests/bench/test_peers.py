@@ -99,3 +99,21 @@ def test_stock_tvm_builds_for_hopper(kind):
 def test_page_lists_drop_unused_entries():
     lists = page_lists(np.array([[5, 2, 9], [7, 0, 0]]), np.array([33, 16]), 16)
     assert [array.tolist() for array in lists] == [[0, 3, 4], [5, 2, 9, 7], [1, 16]]
+
+
+def test_pytorch_gathers_each_copy_once_for_all_its_back_ends():
+    pytest.importorskip("torch")
+    from attn_tune.bench.peers.gathering import Gatherer
+
+    problem = WINDOWED["decode-window"]
+    gatherer, arrays = Gatherer(problem), make_inputs(problem, poison=False).arrays
+    first, second = ({name: tvm_ffi.from_dlpack(array) for name, array in arrays.items()} for _ in range(2))
+    assert gatherer.by_shape(first) is gatherer.by_shape(first)
+    assert gatherer.by_shape(first) is not gatherer.by_shape(second)
+    assert [k.shape for _, k, _ in gatherer.by_shape(first)] == [(2, 2, 9, 32), (1, 2, 5, 32)]
+    assert [len(tensor) for tensor in gatherer.packed(first)] == [3, 23, 23]
+
+
+def test_stock_tvm_compiles_once_for_specs_that_share_a_kernel():
+    ragged, dense = (workload((1, 5, 9), layout=x, causal=x == "ragged").spec for x in ("ragged", "dense"))
+    assert tvm_stock._kernel(ragged, "ragged", "llvm") is tvm_stock._kernel(dense, "ragged", "llvm")

@@ -1,16 +1,15 @@
 """PyTorch's attention back ends. They cannot read pages, so they are given contiguous keys and values, untimed."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from attn_tune.bench.peers.contract import Backend, Call, Inputs, indptr, is_plain
+from attn_tune.bench.peers.gathering import Gatherer
 from attn_tune.problem.workload import Workload
 
 _MAX_FOLDED_Q_LEN = 16  # Longer queries fill a tile without the help of their group's other heads.
@@ -24,7 +23,8 @@ def backends(workload: Workload, target: str, stream: int) -> dict[str, Backend]
     spec = workload.spec
     if not is_plain(workload) or (target == "cuda" and not use_stream(stream)):
         return {}
-    shapes = _shapes(workload)
+    gatherer = Gatherer(workload)
+    shapes = gatherer.shapes
     kernels = {"flash": SDPBackend.FLASH_ATTENTION}
     if target == "cuda":
         kernels["efficient"] = SDPBackend.EFFICIENT_ATTENTION
@@ -37,15 +37,15 @@ def backends(workload: Workload, target: str, stream: int) -> dict[str, Backend]
     found: dict[str, Backend] = {}
     for name, kernel in kernels.items():
         native_masks = target == "cuda" and name in ("flash", "efficient")
-        found[f"torch-{name}"] = _Sdpa(workload, kernel, native_masks, max_folded_q_len=0)
+        found[f"torch-{name}"] = _Sdpa(gatherer, kernel, native_masks, max_folded_q_len=0)
         # Folding several queries takes a mask tensor, which flash attention on CUDA refuses.
         limit = 1 if (target, name) == ("cuda", "flash") else _MAX_FOLDED_Q_LEN
         if spec.group > 1 and any(q_len <= limit for q_len, _ in shapes):
-            found[f"torch-{name}-folded"] = _Sdpa(workload, kernel, native_masks, limit)
+            found[f"torch-{name}-folded"] = _Sdpa(gatherer, kernel, native_masks, limit)
     if target == "cuda" and spec.dtype != "float32":
-        found["torch-varlen"] = partial(_varlen, workload, False)
+        found["torch-varlen"] = partial(_varlen, gatherer, False)
         if spec.group > 1 and (workload.q_lens == 1).all():
-            found["torch-varlen-folded"] = partial(_varlen, workload, True)
+            found["torch-varlen-folded"] = partial(_varlen, gatherer, True)
     return found
 
 
@@ -60,42 +60,29 @@ def use_stream(stream: int) -> bool:
 class _Sdpa:
     """One `scaled_dot_product_attention` call for each set of sequences with equal lengths."""
 
-    def __init__(self, workload: Workload, kernel: SDPBackend, native_masks: bool, max_folded_q_len: int) -> None:
-        self._workload = workload
+    def __init__(self, gatherer: Gatherer, kernel: SDPBackend, native_masks: bool, max_folded_q_len: int) -> None:
+        self._gatherer = gatherer
+        self._workload = gatherer.workload
         self._kernel = kernel
         self._native_masks = native_masks
         self._max_folded_q_len = max_folded_q_len
         self._masks: dict[tuple[int, int], torch.Tensor] = {}
 
-    @cached_property
-    def _query_rows(self) -> dict[tuple[int, int], torch.Tensor]:
-        """For each shape, its sequences' rows of the packed queries: `[sequences, q_len]`."""
-        starts = indptr(self._workload.q_lens)
-        return {
-            shape: torch.from_numpy(starts[members, None] + np.arange(shape[0]))
-            for shape, members in _shapes(self._workload).items()
-        }
-
     def __call__(self, inputs: Inputs) -> Call:
-        q, k, v = _packed(self._workload, inputs)
-        kv_starts = indptr(_reachable_lens(self._workload))
-        launches = []
-        for (q_len, kv_len), members in _shapes(self._workload).items():
-            key_rows = torch.from_numpy(kv_starts[members, None] + np.arange(kv_len))
-            batch = q[self._query_rows[q_len, kv_len]], k[key_rows], v[key_rows]
-            launches.append(self._bind(*(tensor.transpose(1, 2).contiguous() for tensor in batch)))
-        out = q.new_empty(*q.shape[:2], v.shape[-1])
+        launches = [self._bind(*batch) for batch in self._gatherer.by_shape(inputs)]
 
         def assemble(parts: Sequence[torch.Tensor]) -> torch.Tensor:
-            for rows, part in zip(self._query_rows.values(), parts, strict=True):
-                out[rows] = part.reshape(len(rows), out.shape[1], -1, out.shape[2]).transpose(1, 2)
+            heads, dim = self._workload.spec.q_heads, self._workload.spec.v_dim
+            out = parts[0].new_empty(int(self._workload.q_lens.sum()), heads, dim)
+            for rows, part in zip(self._gatherer.query_rows, parts, strict=True):
+                out[rows] = part.reshape(len(rows), heads, -1, dim).transpose(1, 2)
             return out
 
         def launch_all() -> list[torch.Tensor]:
             with sdpa_kernel(self._kernel):
                 return [launch() for launch in launches]
 
-        return _call(launch_all, assemble)
+        return keeping_outputs(launch_all, assemble)
 
     def _bind(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Callable[[], torch.Tensor]:
         """The call for tensors of `[sequences, heads, tokens, dim]`."""
@@ -140,13 +127,13 @@ class _Sdpa:
         return self._masks[q_len, kv_len], False
 
 
-def _varlen(workload: Workload, fold: bool, inputs: Inputs) -> Call:
+def _varlen(gatherer: Gatherer, fold: bool, inputs: Inputs) -> Call:
     """The whole batch in one call of flash attention over packed sequences."""
-    spec = workload.spec
-    q, k, v = _packed(workload, inputs)
+    workload, spec = gatherer.workload, gatherer.workload.spec
+    q, k, v = gatherer.packed(inputs)
     folds = spec.group if fold else 1
     q = q.unflatten(1, (-1, folds)).transpose(1, 2).flatten(0, 1).contiguous()
-    q_lens, kv_lens = workload.q_lens * folds, _reachable_lens(workload)
+    q_lens, kv_lens = workload.q_lens * folds, gatherer.kv_lens
     offsets = [torch.from_numpy(indptr(lens)).to(q.device) for lens in (q_lens, kv_lens)]
     masked = bool((workload.q_lens > 1).any())
     reach = workload.window - 1 if masked and workload.window is not None else None
@@ -162,10 +149,10 @@ def _varlen(workload: Workload, fold: bool, inputs: Inputs) -> Call:
         window_size_left=reach,
         window_size_right=0 if causal else reach,
     )
-    return _call(launch, lambda outputs: outputs[0].unflatten(0, (-1, folds)).transpose(1, 2).flatten(1, 2))
+    return keeping_outputs(launch, lambda outputs: outputs[0].unflatten(0, (-1, folds)).transpose(1, 2).flatten(1, 2))
 
 
-def _call(
+def keeping_outputs(
     launch: Callable[[], Sequence[torch.Tensor]], assemble: Callable[[Sequence[torch.Tensor]], torch.Tensor]
 ) -> Call:
     """Keeps the outputs that PyTorch allocates in `run`, and leaves their assembly to `result`."""
@@ -182,38 +169,3 @@ def _call(
         return out
 
     return Call(run, result)
-
-
-def _reachable_lens(workload: Workload) -> NDArray[np.integer]:
-    """How many of each sequence's last keys any of its queries can see."""
-    if workload.window is None:
-        return workload.kv_lens
-    return np.minimum(workload.kv_lens, workload.window + workload.q_lens - 1)
-
-
-def _shapes(workload: Workload) -> dict[tuple[int, int], list[int]]:
-    """The sequences, by their counts of queries and reachable keys."""
-    shapes: dict[tuple[int, int], list[int]] = {}
-    for sequence, (q_len, kv_len) in enumerate(zip(workload.q_lens, _reachable_lens(workload), strict=True)):
-        shapes.setdefault((int(q_len), int(kv_len)), []).append(sequence)
-    return shapes
-
-
-def _packed(workload: Workload, inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Queries, and the reachable keys and values, as `[all tokens, heads, dim]`."""
-    spec = workload.spec
-    q, k, v = (torch.from_dlpack(inputs[name]) for name in "qkv")
-    lens = _reachable_lens(workload)
-    sequences = np.repeat(np.arange(len(lens)), lens)
-    positions = np.arange(lens.sum()) + (workload.kv_lens - np.cumsum(lens))[sequences]
-    if spec.paged:
-        if spec.kv_layout == "HND":
-            k, v = k.transpose(1, 2), v.transpose(1, 2)
-        page_table = torch.from_dlpack(inputs["page_table"]).cpu().numpy()
-        index = [page_table[sequences, positions // spec.page_size], positions % spec.page_size]
-    elif spec.layout == "ragged":
-        index = [indptr(workload.kv_lens)[sequences] + positions]
-    else:
-        index = [sequences, positions]
-    rows = tuple(torch.from_numpy(axis).to(k.device, torch.int64) for axis in index)
-    return q.flatten(0, -3), k[rows].contiguous(), v[rows].contiguous()

@@ -17,6 +17,7 @@ from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Workload
 
 _NO_ROPE = (0, 1.0, 1.0)  # Mode, scale and base.
+_PAGE_LISTS = ("page_indptr", "pages", "last_page_lens")
 _ALIGNMENT_BYTES = 64
 _DECODE_THREADS, _DECODE_VECTOR = 512, 4
 
@@ -37,7 +38,7 @@ def backends(workload: Workload, target: str, stream: int) -> dict[str, Backend]
         return {}
     else:
         kind = "decode"
-    return {"tvm-stock": partial(_prepare, workload, kind, target)}
+    return {"tvm-stock": _Stock(workload, kind, target)}
 
 
 def _decode_drops_heads(spec: Spec) -> bool:
@@ -48,36 +49,61 @@ def _decode_drops_heads(spec: Spec) -> bool:
     return spec.group % block_heads != 0
 
 
-def _prepare(workload: Workload, kind: str, target: str, inputs: Inputs) -> Call:
-    spec = workload.spec
-    q, k, v = (_aligned(inputs[name]) for name in "qkv")
-    upload = partial(tvm.runtime.tensor, device=q.device)
-    tokens = int(workload.q_lens.sum())
-    q_indptr = upload(indptr(workload.q_lens))
-    q_positions = upload(np.zeros(tokens, np.int32))
-    kv_offsets = upload(np.zeros(len(workload.kv_lens), np.int32))
-    out = upload(np.zeros((tokens, spec.q_heads, spec.v_dim), spec.dtype))
-    lse = tvm.runtime.empty((tokens, spec.q_heads), "float32", q.device)
+class _Stock:
+    """A kernel with its index arrays, which the copies of the inputs share."""
 
-    if kind == "ragged":
-        if spec.layout == "dense":
-            q, k, v = (x._create_view((x.shape[0] * x.shape[1], *x.shape[2:])) for x in (q, k, v))
-        kv_indptr = upload(indptr(workload.kv_lens))
-        arguments = [q, q_indptr, k, v, kv_indptr, q_positions, kv_offsets, out, lse, int(spec.causal)]
-    else:
-        pages = tvm.runtime.empty((k.shape[0], 2, spec.kv_heads, spec.page_size, spec.head_dim), spec.dtype, q.device)
-        _compiled(spec, "interleave", target)(k, v, pages)
-        page_table = _aligned(inputs["page_table"]).numpy()
-        lists = map(upload, page_lists(page_table, workload.kv_lens, spec.page_size))
-        shared = [pages, *lists, kv_offsets, q_positions, out, lse]
-        arguments = [q, *shared] if kind == "decode" else [q, q_indptr, *shared, int(spec.causal)]
-    return Call(partial(_compiled(spec, kind, target), *arguments, *_NO_ROPE, workload.score_scale), lambda: out)
+    def __init__(self, workload: Workload, kind: str, target: str) -> None:
+        self._workload, self._kind, self._target = workload, kind, target
+        self._indices: dict[str, Any] = {}
+
+    def _upload_indices(self, inputs: Inputs, device: Any) -> dict[str, Any]:
+        workload = self._workload
+        arrays = {
+            "q_indptr": indptr(workload.q_lens),
+            "kv_indptr": indptr(workload.kv_lens),
+            "q_positions": np.zeros(workload.q_lens.sum(), np.int32),
+            "kv_offsets": np.zeros(len(workload.kv_lens), np.int32),
+        }
+        if workload.spec.paged:
+            lists = page_lists(_aligned(inputs["page_table"]).numpy(), workload.kv_lens, workload.spec.page_size)
+            arrays.update(zip(_PAGE_LISTS, lists, strict=True))
+        return {name: tvm.runtime.tensor(array, device) for name, array in arrays.items()}
+
+    def __call__(self, inputs: Inputs) -> Call:
+        spec, kind = self._workload.spec, self._kind
+        q, k, v = (_aligned(inputs[name]) for name in "qkv")
+        index = self._indices = self._indices or self._upload_indices(inputs, q.device)
+        rows = int(self._workload.q_lens.sum()), spec.q_heads
+        out = tvm.runtime.tensor(np.zeros((*rows, spec.v_dim), spec.dtype), q.device)
+        lse = tvm.runtime.empty(rows, "float32", q.device)
+
+        if kind == "ragged":
+            if spec.layout == "dense":
+                q, k, v = (x._create_view((x.shape[0] * x.shape[1], *x.shape[2:])) for x in (q, k, v))
+            keys = [k, v, index["kv_indptr"], index["q_positions"], index["kv_offsets"]]
+        else:
+            shape = k.shape[0], 2, spec.kv_heads, spec.page_size, spec.head_dim
+            pages = tvm.runtime.empty(shape, spec.dtype, q.device)
+            _kernel(spec, "interleave", self._target)(k, v, pages)
+            keys = [pages, *(index[name] for name in (*_PAGE_LISTS, "kv_offsets", "q_positions"))]
+        arguments = (
+            [q, *keys, out, lse] if kind == "decode" else [q, index["q_indptr"], *keys, out, lse, int(spec.causal)]
+        )
+        run = partial(_kernel(spec, kind, self._target), *arguments, *_NO_ROPE, self._workload.score_scale)
+        return Call(run, lambda: out)
 
 
 def _aligned(array: Any) -> Any:
     """The kernels assume an alignment that memory from NumPy may lack."""
     tensor = tvm_ffi.from_dlpack(array)
     return tensor.copyto(tensor.device) if tensor.data_ptr() % _ALIGNMENT_BYTES else tensor
+
+
+def _kernel(spec: Spec, kind: str, target: str) -> Callable[..., object]:
+    """Compiled once for all the specs that differ only in what the kernel does not depend on."""
+    q_heads, kv_layout = (spec.kv_heads, spec.kv_layout) if kind == "interleave" else (spec.q_heads, "HND")
+    widths, dtypes = (spec.head_dim, spec.v_dim), (spec.dtype, spec.dtype)
+    return _compiled(Spec(q_heads, spec.kv_heads, *widths, *dtypes, "paged", kv_layout, spec.page_size), kind, target)
 
 
 @cache
