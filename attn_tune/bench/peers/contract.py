@@ -5,7 +5,7 @@ that share lengths and page table, so it plans once. Unused cache slots must hol
 the workload may raise at any point.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from attn_tune.problem.workload import Workload
 
 Inputs = Mapping[str, Any]
+_OPTIONS = ("fp8", "sink_tokens", "sinks", "softcap", "alibi", "mask", "rotary_dim", "v_in_k")
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,13 @@ Backend = Callable[[Inputs], Call]
 """Prepares one copy of the inputs. Not timed: planning and changes of layout belong here."""
 
 
-def is_plain(workload: Workload) -> bool:
-    """Whether the adapters can express the workload: no option but causal, window and scale, and no empty rows."""
+def is_plain(workload: Workload, but_for: Collection[str] = ()) -> bool:
+    """Whether an adapter can express the workload: no empty rows, and no option but causal, window and scale.
+
+    `but_for` names the further options of the spec that the adapter knows.
+    """
     spec, q_lens, kv_lens = workload.spec, workload.q_lens, workload.kv_lens
-    options = spec.fp8, spec.sink_tokens, spec.sinks, spec.softcap, spec.alibi, spec.mask, spec.rotary_dim, spec.v_in_k
+    options = (getattr(spec, name) for name in _OPTIONS if name not in but_for)
     padded = spec.layout == "dense" and kv_lens.min() != kv_lens.max()
     empty = min(q_lens.min(), kv_lens.min()) == 0 or (spec.causal and (q_lens > kv_lens).any())
     return spec.page_list == "table" and not (any(options) or padded or empty)
