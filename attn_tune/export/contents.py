@@ -6,6 +6,7 @@ from dataclasses import replace
 from attn_tune.kernels.programs import Attention, MergeStates, Pages, Program, Scatter
 from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Shape
+from attn_tune.runtime.parts import LONG_SHAPE, SHORT_SHAPE
 from attn_tune.runtime.table import Table, default_choice
 from attn_tune.store.results import Result
 
@@ -19,22 +20,32 @@ def bundle_table(specs: Iterable[Spec], known: Table, version: str, aligned_only
     for spec in dict.fromkeys(variant for given in specs for variant in _variants(given, aligned_only)):
         own = list({result.shape: result for result in reversed(known.results) if result.spec == spec}.values())
         own = [result for result in own if known.is_usable(result)]
-        for queries in QUERIES_EACH if spec.aligned else QUERIES_EACH[:1]:
-            batch = max(TOKENS // queries, 1)
-            shape = Shape(batch, batch * queries, KV_CAPACITY, queries)
+        for shape in _standard_shapes(spec):
             if not Table(known.device, [result for result in own if result.time_us], version).choose(spec, shape):
-                choice = known.choose(spec, shape) or default_choice(spec, shape, known.device)
-                own.append(Result(f"{queries} queries each", spec, shape, choice.config, None, version, "the bundle"))
+                choice = (not spec.batch_invariant and known.choose(spec, shape)) or default_choice(
+                    spec, shape, known.device
+                )
+                own.append(
+                    Result(f"{shape.max_q_len} queries each", spec, shape, choice.config, None, version, "the bundle")
+                )
         results += own
     return results
 
 
 def _variants(spec: Spec, aligned_only: bool) -> Iterator[Spec]:
-    """Paged calls without q_indptr count as causal, and unaligned views need a kernel of their own."""
-    for causal in dict.fromkeys((spec.causal, spec.causal or spec.paged)):
-        yield replace(spec, causal=causal)
+    """Calls with one query a sequence have a kernel of their own, and so do unaligned views."""
+    shared = spec.prefix_part == "shared"
+    for variant in (spec,) if shared else (replace(spec, decode=False), spec.with_one_query_each()):
+        yield variant
         if not aligned_only:
-            yield replace(spec, causal=causal, aligned=False)
+            yield replace(variant, aligned=False)
+
+
+def _standard_shapes(spec: Spec) -> list[Shape]:
+    if spec.batch_invariant:
+        return [SHORT_SHAPE, LONG_SHAPE]
+    counts = QUERIES_EACH if spec.aligned and not spec.decode else QUERIES_EACH[:1]
+    return [Shape(max(TOKENS // each, 1), max(TOKENS, each), KV_CAPACITY, each) for each in counts]
 
 
 def bundle_programs(results: Sequence[Result]) -> list[Program]:

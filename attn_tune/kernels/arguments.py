@@ -72,7 +72,11 @@ def attention_arguments(spec: Spec) -> Arguments:
         "rope_factor": ("float32", spec.rotary_dim > 0),
         "k_scale": ("float32", spec.fp8),
         "v_scale": ("float32", spec.fp8),
+        "prefix_len": ("int32", bool(spec.prefix_part)),
+        "least_q_len": ("int32", spec.batch_invariant),
+        "most_q_len": ("int32", spec.batch_invariant),
         "units": ("int32", True),
+        "blocks": ("int32", True),
         "partitions": ("int32", True),
         "partition_keys": ("int32", True),
     }
@@ -81,7 +85,8 @@ def attention_arguments(spec: Spec) -> Arguments:
 
 
 def _attention_tensors(spec: Spec) -> Iterator[TensorArgument]:
-    queries = (BATCH, Q_LEN) if spec.layout == "dense" else (TOKENS,)
+    q_len, tokens = (1, BATCH) if spec.decode else (Q_LEN, TOKENS)
+    queries = (BATCH, q_len) if spec.layout == "dense" else (tokens,)
     cache = {
         "dense": (BATCH, KV_LEN, spec.kv_heads),
         "ragged": (Size("kv_tokens"), spec.kv_heads),
@@ -100,9 +105,9 @@ def _attention_tensors(spec: Spec) -> Iterator[TensorArgument]:
     if spec.alibi:
         yield TensorArgument("alibi_slopes", *per_head)
     if spec.mask and spec.layout == "dense":
-        yield TensorArgument("mask", (spec.mask,), (BATCH, spec.q_heads, Q_LEN, KV_LEN), broadcasts=True)
+        yield TensorArgument("mask", (spec.mask,), (BATCH, spec.q_heads, q_len, KV_LEN), broadcasts=True)
     elif spec.mask:
-        yield TensorArgument("mask", (spec.mask,), (TOKENS, Size("mask_width")))
+        yield TensorArgument("mask", (spec.mask,), (tokens, Size("mask_width")))
         yield TensorArgument("mask_lens", INDEX_DTYPES, (BATCH,), optional=True)
     if spec.rotary_dim:
         yield rope_turns(spec.rotary_dim)
@@ -110,6 +115,11 @@ def _attention_tensors(spec: Spec) -> Iterator[TensorArgument]:
         yield TensorArgument("kv_offsets", INDEX_DTYPES, (BATCH,), optional=True)
     if spec.fp8:
         yield from cache_scales((BATCH, spec.kv_heads))
+    if spec.prefix_part:
+        yield TensorArgument("prefix_indptr", INDEX_DTYPES, (Size("groups", 1),), optional=True)
+        yield TensorArgument("prefix_lens", INDEX_DTYPES, (Size("groups"),), optional=True, broadcasts=True)
+    if spec.prefix_part == "own":
+        yield TensorArgument("prefix_lse", ("float32",), (*queries, spec.q_heads))
     yield TensorArgument("partials", ("float32",), (Size("partial_floats"),), optional=True)
     yield TensorArgument("counters", ("int32",), (Size("counter_words"),))
 
@@ -123,7 +133,8 @@ def _length_tensors(spec: Spec) -> Iterator[TensorArgument]:
         yield TensorArgument("kv_indptr", INDEX_DTYPES, (OFFSETS,))
     else:
         yield TensorArgument("kv_lens", INDEX_DTYPES, (BATCH,))
-        yield TensorArgument("q_indptr", INDEX_DTYPES, (OFFSETS,), optional=True, if_absent=("tokens", "batch"))
+        if not spec.decode:
+            yield TensorArgument("q_indptr", INDEX_DTYPES, (OFFSETS,), optional=True, if_absent=("tokens", "batch"))
         if spec.page_list == "csr":
             yield TensorArgument("page_table", INDEX_DTYPES, (Size("listed_pages"),))
             yield TensorArgument("page_indptr", INDEX_DTYPES, (OFFSETS,))

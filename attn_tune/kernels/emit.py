@@ -206,6 +206,17 @@ def stride_loop(name: str, first: Expr, end: Expr, step: Expr, unroll: int = 1) 
         yield let(name, first + turn * step)
 
 
+def shared_out(name: str, worker: Expr, workers: int, count: Expr, most: int, unroll: int = 1) -> Iterator[Expr]:
+    """For a Python `for`: this worker's part of 0 to count - 1. If `most` is few turns, they are written out."""
+    if most > unroll * workers:
+        with stride_loop(name, worker, count, workers, unroll) as index:
+            yield index
+        return
+    for first in range(0, most, workers):
+        with when((is_constant(count) and first + workers <= count) or worker + first < count):
+            yield let(name, worker + first)
+
+
 @contextmanager
 def repeat_while(condition: Expr) -> Iterator[None]:
     with T.While(as_expr(condition)):

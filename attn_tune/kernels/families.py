@@ -25,11 +25,5 @@ def is_legal(spec: Spec, device: Device, config: Config) -> bool:
     return family is not None and device.target in family.targets and family.is_legal(spec, device, config)
 
 
-def scratch_size(spec: Spec, device: Device, config: Config) -> tuple[int, int]:
-    """The float32 partials and the int32 counters that a call needs."""
-    slots = device.units * config.knobs["partitions"]
-    return slots * tiling_of(spec, device, config).partial_floats, slots + 1
-
-
 def tiling_of(spec: Spec, device: Device, config: Config) -> Tiling:
     return FAMILIES[config.family](spec, device, **config.build_knobs)

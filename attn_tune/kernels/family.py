@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar
 
-from attn_tune.errors import AttnTuneError
+from attn_tune.errors import AttnTuneError, InputError
 from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Shape
 from attn_tune.space.config import RUN_TIME_KNOBS, Config
@@ -14,7 +14,7 @@ from attn_tune.space.device import Device
 from attn_tune.space.search_space import MAX_KNOB_VALUE, SearchSpace, shipped_space
 
 MAX_PARTITIONS, MAX_PARTITIONS_OF_TILE = 32, 128
-MAX_SCRATCH_PER_UNIT = 2**19
+MAX_SCRATCH_PER_UNIT, MAX_SCRATCH_FLOATS = 2**19, 2**29
 
 
 def ceil_to(value: int, multiple: int) -> int:
@@ -93,6 +93,20 @@ class Tiling(ABC):
     @property
     def partial_floats(self) -> int:
         return slot_floats(self.most_rows, self.spec.v_dim)
+
+    def scratch_size(self, partitions: int, batch: int, one_query_each: bool) -> tuple[int, int]:
+        """The float32 partials and the int32 counters of a call. Its sizes matter only if it is batch-invariant."""
+        slots = self.device.units * partitions
+        if not self.spec.batch_invariant:
+            return slots * self.partial_floats, slots + 1
+        each = slots * slot_floats(
+            min(self.tile_rows, self.spec.group) if one_query_each else self.tile_rows, self.spec.v_dim
+        )
+        if batch * each > MAX_SCRATCH_FLOATS:
+            raise InputError(
+                f"the batch has {batch} sequences; with batch_invariant the limit is {MAX_SCRATCH_FLOATS // each}"
+            )
+        return batch * each, batch * slots + 1
 
     def allows(self, partitions: int) -> bool:
         return 0 <= partitions <= MAX_PARTITIONS and 4 * partitions * self.partial_floats <= MAX_SCRATCH_PER_UNIT

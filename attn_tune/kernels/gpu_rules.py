@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 from attn_tune.kernels.family import Tiling, ceil_to
 
-MAILBOX_BYTES = 16  # where one thread leaves the outcome of the partitions' rendezvous for the others
+MAILBOX_BYTES = 16  # where one thread leaves the outcome of a rendezvous, or the next item, for the others
+UNIT_REGISTERS, THREAD_REGISTERS = 65536, 255
+RESERVED_BYTES = 1024  # of shared memory, for each block
+MOST_RESIDENT_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,17 @@ class GpuTiling(Tiling):
     def block_threads(self) -> int: ...
 
     @property
+    @abstractmethod
+    def registers(self) -> int:
+        """What a thread needs, about. The compiler is held to what lets `resident` blocks fit."""
+
+    @property
+    def resident(self) -> int:
+        by_memory = (self.device.shared_bytes + RESERVED_BYTES) // (self.shared_bytes + RESERVED_BYTES)
+        by_registers = UNIT_REGISTERS // (self.block_threads * min(self.registers, THREAD_REGISTERS))
+        return max(min(by_memory, by_registers, MOST_RESIDENT_THREADS // self.block_threads), 1)
+
+    @property
     def loop_bytes(self) -> int:
         """Shared memory used while keys are read. The teams' sums take its place afterwards."""
         return 0
@@ -32,4 +46,4 @@ class GpuTiling(Tiling):
 
     @property
     def shared_bytes(self) -> int:
-        return max(self.loop_bytes, 4 * self.teams * self.tile_rows * self.staged_row_floats) + MAILBOX_BYTES
+        return max(self.loop_bytes, 4 * self.teams * self.most_rows * self.staged_row_floats) + MAILBOX_BYTES

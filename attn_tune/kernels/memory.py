@@ -1,6 +1,7 @@
 """Arrays in global or shared memory, as a kernel sees them."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tvm.ir import PointerType, PrimType
 from tvm.tirx.script import builder as T
@@ -13,6 +14,7 @@ from attn_tune.kernels.emit import (
     guarded,
     is_constant,
     lanes_of,
+    let,
     like,
     negate,
     ramp,
@@ -76,7 +78,7 @@ def _span(offset: Expr, lanes: int, aligned: bool) -> Expr:
 
 @dataclass(frozen=True)
 class Indices:
-    """An array of int32 or int64, which of the two being known only at run time. Strides count 32-bit words."""
+    """An array of int32 or int64, as is known only at run time. Strides are int32, and count 32-bit words."""
 
     words: Memory
     wide: Expr = False
@@ -85,16 +87,19 @@ class Indices:
     def present(self) -> Expr:
         return self.words.present
 
+    def _offset(self, *index: Expr) -> Expr:
+        return let("offset", as_expr(sum(i * stride for i, stride in zip(index, self.words.strides, strict=True))))
+
     def fetch(self, *index: Expr, wanted: Expr = True) -> list[Expr]:
         """The low and high word. Nothing waits for the loads until `join` uses them."""
-        offset = self.words.offset(*index)
+        offset = self._offset(*index)
         low = guarded(wanted, self.words.load(offset), 0)
         return [low, guarded(all_of(wanted, self.wide), self.words.load(offset + 1), 0)]
 
     @staticmethod
     def join(words: list[Expr]) -> Expr:
         """A value that is no int32 from 0 up comes out negative, so range checks catch it."""
-        return select(words[1] == 0, words[0], -1)
+        return words[0] | select(words[1] == 0, 0, -1)
 
     def at(self, *index: Expr) -> Expr:
         return self.join(self.fetch(*index))
@@ -104,7 +109,15 @@ class Indices:
 
     def signed_or(self, default: Expr, *index: Expr) -> Expr:
         """For positions, which may be negative and address nothing."""
-        return guarded(self.present, self.words.load(self.words.offset(*index)), default)
+        return guarded(self.present, self.words.load(self._offset(*index)), default)
+
+
+class Table(NamedTuple):
+    """An index array's place in memory."""
+
+    words: Memory
+    rows: Expr
+    row_words: Expr
 
 
 def pointer_type(dtype: str) -> PointerType:

@@ -3,10 +3,9 @@
 import math
 
 from attn_tune.kernels.dialects.dialect import Dialect
-from attn_tune.kernels.emit import INFINITY, Expr, cast, divide, let, remainder, require, select, when
+from attn_tune.kernels.emit import Expr, cast, divide, let, remainder, require, when
 from attn_tune.kernels.pieces.access import LogSumExp
-from attn_tune.kernels.pieces.output import normalized, store_lse
-from attn_tune.kernels.pieces.scores import LOG2_E
+from attn_tune.kernels.pieces.output import finished, normalized, store_lse
 from attn_tune.kernels.pieces.softmax import State, combine, combine_in_loop
 from attn_tune.kernels.programs import MergeStates
 from attn_tune.kernels.signatures.unpack import Unpacked
@@ -33,12 +32,7 @@ def emit_merge_states(program: MergeStates, dialect: Dialect) -> None:
             outs, lses = memories[f"outs{suffix}"], memories[f"lses{suffix}"]
             lse = let("lse", lses.load(lses.offset(*part, *row)))
             values = dialect.load_floats(outs, outs.offset(*part, *row) + column, dialect.columns, program.aligned)
-            # Other libraries leave anything in the output of a part that saw no key.
-            return State(
-                lse * LOG2_E,
-                select(lse == -INFINITY, 0.0, 1.0),
-                [select(lse == -INFINITY, 0.0, value) for value in values],
-            )
+            return finished(lse, values)
 
         if program.parts:
             state = combine(dialect, [load(suffix) for suffix in program.suffixes])

@@ -85,6 +85,9 @@ def _option_cases() -> list[Workload]:
         _case("rope", FEW_QUERIES, rope={}),
         _case("rope-partial-interleaved", PREFILL, layout="ragged", rope=partial_rope),
         _case("fp8-prefill", PREFILL, kv_dtype=FP8, dtype="bfloat16"),
+        _case("shared-prefix", [(1, 700), (1, 320), (1, 321), (1, 400)], shared_prefix=320),
+        _case("shared-prefix-prefill", [(5, 600), (40, 88), (1, 48)], shared_prefix=48, sinks=True, kv_dtype=FP8),
+        _case("batch-invariant", [(1, 2000), *PREFILL, *FEW_QUERIES], batch_invariant=True),
         _case("options-together", [(6, 900), (3, 50), (2, 0)], **together, kv_dtype=FP8, page_size=8),
     ]
 

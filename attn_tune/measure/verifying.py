@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import tvm_ffi
 
 from attn_tune.errors import AttnTuneError
 from attn_tune.kernels.families import families_for
-from attn_tune.kernels.programs import Attention
+from attn_tune.kernels.programs import Program
 from attn_tune.measure.builders import Builders
 from attn_tune.measure.cases import edge_cases, random_case
 from attn_tune.measure.rig import Rig
@@ -43,11 +44,17 @@ def standard_cases(device: Device, random_count: int, seed: int) -> list[Case]:
 
 def verify(cases: Sequence[Case], target: Target) -> Iterator[Verdict]:
     with Builders(target.device) as builders:
-        builds = [builders.build(Attention(workload.spec, config)) for workload, config in cases]
-        for (workload, config), build in zip(cases, builds, strict=True):
+
+        def load(program: Program) -> tvm_ffi.Function:
+            return target.load(builders.build(program).result())
+
+        dispatchers = [Dispatcher.over(Pinned(target, config, load)) for _, config in cases]
+        for (workload, _), dispatcher in zip(cases, dispatchers, strict=True):
+            for program in dispatcher.programs([workload], target.device):
+                builders.build(program)
+        for (workload, config), dispatcher in zip(cases, dispatchers, strict=True):
             try:
-                function = target.load(build.result())
-                Rig(workload, target, 1).check(Dispatcher.over(Pinned(target, config, lambda _, f=function: f)))  # type: ignore[misc]
+                Rig(workload, target, 1).check(dispatcher)
                 yield Verdict(workload, config, None)
             except AttnTuneError as error:
                 yield Verdict(workload, config, str(error))

@@ -103,8 +103,12 @@ def _lay_out_pages(
     """The index arrays of a paged call, and which of its cache slots are unused. No sequence owns page 0."""
     page_size, kv_lens = workload.spec.page_size, workload.kv_lens
     counts = -(-kv_lens // page_size)
-    offsets, pages = _offsets(counts), 1 + rng.permutation(counts.sum()).astype(np.int32)
-    filled = np.full(len(pages) + 1, page_size)
+    offsets = _offsets(counts)
+    columns = np.arange(offsets[-1]) - np.repeat(offsets[:-1], counts)
+    owners = np.where(columns < workload.shared_prefix // page_size, columns, np.arange(offsets[-1]))
+    distinct, entries = np.unique(owners, return_inverse=True)
+    pages = 1 + rng.permutation(len(distinct)).astype(np.int32)[entries]
+    filled = np.full(len(distinct) + 1, page_size)
     filled[0], filled[pages[offsets[1:][counts > 0] - 1]] = 0, (kv_lens[counts > 0] - 1) % page_size + 1
     arrays = {"kv_lens": kv_lens.astype(np.int32)}
     if workload.spec.page_list == "csr":

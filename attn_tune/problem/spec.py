@@ -1,7 +1,7 @@
 """The spec: all that is fixed when a kernel is compiled."""
 
 import json
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -31,6 +31,7 @@ class Spec:
     kv_layout: str = "NHD"
     page_size: int = 1
     page_list: str = "table"
+    decode: bool = False  # each sequence has one query, and there is no q_indptr
     causal: bool = False
     window: bool = False
     sink_tokens: bool = False
@@ -41,6 +42,8 @@ class Spec:
     rotary_dim: int = 0  # 0: no RoPE inside the kernel
     rope_interleaved: bool = False
     v_in_k: bool = False  # V is the first v_dim columns of K, as in MLA, and is read once
+    batch_invariant: bool = False
+    prefix_part: str | None = None  # which launch of a call with shared prefixes: "shared" or "own"
     aligned: bool = True  # every row of q, k, v and out starts at a multiple of ALIGNMENT_BYTES
 
     def __post_init__(self) -> None:
@@ -61,6 +64,8 @@ class Spec:
             one_of("mask dtype", self.mask, MASK_DTYPES)
         if whole("rotary_dim", self.rotary_dim, 0, self.head_dim) % 2:
             raise InputError(f"rotary_dim is {self.rotary_dim}; it must be even")
+        if self.prefix_part is not None:
+            one_of("prefix_part", self.prefix_part, ("shared", "own"))
         if self.v_in_k and self.v_dim > self.head_dim:
             raise InputError(f"v_dim is {self.v_dim}; as a view of K it must be at most head_dim, {self.head_dim}")
 
@@ -76,6 +81,13 @@ class Spec:
     @property
     def fp8(self) -> bool:
         return self.kv_dtype == FP8
+
+    def with_one_query_each(self) -> "Spec":
+        """A lone query is the last of its sequence, so one kernel serves decode with and without the causal mask.
+
+        A batch-invariant call keeps the general kernel, which must give the same bits inside a mixed batch.
+        """
+        return self if self.batch_invariant or self.layout == "ragged" else replace(self, decode=True, causal=True)
 
     def to_json(self) -> dict[str, Any]:
         """Leaves out fields at their defaults, so that a later option does not change stored keys."""

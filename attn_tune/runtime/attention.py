@@ -7,7 +7,7 @@ from typing import Any
 
 from attn_tune.errors import InputError
 from attn_tune.kernels.arguments import attention_arguments
-from attn_tune.kernels.families import scratch_size
+from attn_tune.kernels.families import tiling_of
 from attn_tune.kernels.programs import Attention
 from attn_tune.problem.dtypes import FLOATS, FP8
 from attn_tune.problem.fields import flag, one_of, whole
@@ -17,7 +17,8 @@ from attn_tune.runtime.checks import Tensors, check_are_plain, check_are_tensors
 from attn_tune.runtime.indices import check_attention_indices
 from attn_tune.runtime.libraries import dtype_name, library_of
 from attn_tune.runtime.options import (
-    SCALE_NAMES,
+    OPTION_NAMES,
+    SCALES,
     Options,
     Settings,
     cache_scale_constants,
@@ -25,6 +26,7 @@ from attn_tune.runtime.options import (
     rope_constants,
     rope_of,
 )
+from attn_tune.runtime.parts import Part, Prefix, parts_of, reads_prefixes_once
 from attn_tune.runtime.plan import Plan, Recipe, Step
 from attn_tune.runtime.sources import Source
 
@@ -34,12 +36,24 @@ POSITIONAL = {
     "paged": ("q", "k", "v", "page_table", "kv_lens"),
 }
 PAGE_AXES = {"NHD": "pages, page_size, kv_heads, dim", "HND": "pages, kv_heads, page_size, dim"}
-NUMBERS = ("causal", "scale", "window", "sink_tokens", "softcap", "rope", "max_q_len", "max_kv_len", "return_lse")
+NUMBERS = (
+    "causal",
+    "scale",
+    "window",
+    "sink_tokens",
+    "softcap",
+    "rope",
+    "max_q_len",
+    "max_kv_len",
+    "return_lse",
+    "batch_invariant",
+)
 # What a tensor option needs beside it.
 CONDITIONS = {
     "kv_starts": "the dense call, attention",
     "kv_ends": "the dense call, attention",
     "page_indptr": "paged_attention",
+    "prefix_indptr": "shared_prefix",
     "mask_lens": "a mask in a ragged or paged call",
     "q_positions": "rope",
     "kv_offsets": "rope",
@@ -47,11 +61,13 @@ CONDITIONS = {
 
 
 def plan_attention(layout: str, source: Source, tensors: Tensors, settings: Settings) -> Callable[..., Any]:
-    names = SCALE_NAMES | ({"k": "k_pages", "v": "v_pages"} if layout == "paged" else {})
+    names = OPTION_NAMES | ({"k": "k_pages", "v": "v_pages"} if layout == "paged" else {})
     _check_names(layout, tensors, settings, names)
     spec = _spec(layout, tensors, settings, names)
-    arguments, target = attention_arguments(spec), source.target_for(tensors["q"])
+    target = source.target_for(tensors["q"])
     constants = _constants(spec, tensors, settings) | rope_constants(rope_of(settings), spec.head_dim, target)
+    prefix = _prefix(spec, tensors, settings)
+    arguments = attention_arguments(replace(spec, prefix_part="own") if prefix else spec)
     for name in tensors.keys() - arguments.names:
         raise InputError(f"{name} was given, but it goes only with {CONDITIONS[name]}")
     rows = tuple(tensors["q"].shape[:-1])
@@ -59,19 +75,24 @@ def plan_attention(layout: str, source: Source, tensors: Tensors, settings: Sett
     if flag("return_lse", settings.get("return_lse", False)):
         results["lse"] = rows, "float32"
     shape = _shape(spec, tensors, settings, constants.get("window"))
+    same_q_lens = "q_indptr" not in tensors
+    if not reads_prefixes_once(spec) or tensors.keys() & SCALES.values():  # a scale for each sequence is not shared
+        prefix = None
 
-    def step(v_in_k: bool, aligned: bool) -> Step:
-        variant = replace(spec, aligned=aligned, v_in_k=v_in_k)
-        config = source.serve(variant, shape, target.device)
-        return Step(
-            Attention(variant, config),
-            constants | config.knobs,
-            scratch_size(variant, target.device, config, shape.batch, False),
-        )
+    def step(part: Part) -> Step:
+        config = source.serve(part.spec, part.shape, target.device)
+        scalars = config.knobs | part.scalars
+        tiling, one_query_each = tiling_of(part.spec, target.device, config), same_q_lens and shape.max_q_len == 1
+        scratch = tiling.scratch_size(scalars["partitions"], shape.batch, one_query_each)
+        return Step(Attention(part.spec, config), constants | scalars, scratch, part.renamed)
 
     def plan(v_in_k: bool) -> Plan:
-        recipe = Recipe(arguments, partial(step, v_in_k), results, partial(check_attention_indices, spec), names)
-        return Plan(source, target, recipe, tensors)
+        def steps(aligned: bool) -> list[Step]:
+            return list(map(step, parts_of(replace(spec, aligned=aligned, v_in_k=v_in_k), shape, prefix, same_q_lens)))
+
+        check = partial(check_attention_indices, spec, prefix and prefix.length)
+        temporaries = {"prefix_lse": (rows, "float32")} if prefix else {}
+        return Plan(source, target, Recipe(arguments, steps, results, check, names, temporaries), tensors)
 
     if spec.v_dim >= spec.head_dim:
         return plan(False)
@@ -89,10 +110,10 @@ def _check_names(layout: str, tensors: Tensors, settings: Settings, names: dict[
     own = (*POSITIONAL[layout], *(("q_indptr", "kv_layout") if layout == "paged" else ()))
     for name in (*tensors, *settings):
         if name not in own:
-            one_of("option", SCALE_NAMES.get(name, name), Options.__annotations__)
+            one_of("option", OPTION_NAMES.get(name, name), Options.__annotations__)
     check_are_plain(tensors, (*NUMBERS, "kv_layout"))
     misplaced = {
-        name: value for name, value in settings.items() if name not in (*NUMBERS, "kv_layout", *SCALE_NAMES.values())
+        name: value for name, value in settings.items() if name not in (*NUMBERS, "kv_layout", *OPTION_NAMES.values())
     }
     check_are_tensors(dict.fromkeys(POSITIONAL[layout]) | tensors | misplaced, names)
 
@@ -124,6 +145,7 @@ def _spec(layout: str, tensors: Tensors, settings: Settings, names: dict[str, st
         mask=dtype_name(tensors["mask"]) if "mask" in tensors else None,
         rotary_dim=rope.width(q[-1]) if rope else 0,
         rope_interleaved=bool(rope and rope.interleaved),
+        batch_invariant=flag("batch_invariant", settings.get("batch_invariant", False)),
     )
     one_query_each = q[1] == 1 if layout == "dense" else "q_indptr" not in tensors
     return spec.with_one_query_each() if one_query_each else spec
@@ -139,6 +161,23 @@ def _constants(spec: Spec, tensors: Tensors, settings: Settings) -> dict[str, An
     if spec.softcap:
         constants["softcap"] = float32("softcap", settings["softcap"], positive=True)
     return constants | cache_scale_constants(spec.fp8, tensors, settings)
+
+
+def _prefix(spec: Spec, tensors: Tensors, settings: Settings) -> Prefix | None:
+    length = None if "prefix_lens" in tensors else whole("shared_prefix", settings.get("shared_prefix", 0), 0)
+    if length == 0:
+        return None
+    if not spec.paged:
+        raise InputError("shared_prefix was given, but it goes only with paged_attention")
+    groups = (
+        shape_of("prefix_indptr", tensors["prefix_indptr"], "groups + 1")[0] - 1 if "prefix_indptr" in tensors else 1
+    )
+    if length is None and tuple(tensors["prefix_lens"].shape) not in ((), (1,), (groups,)):
+        given = list(tensors["prefix_lens"].shape)
+        raise InputError(
+            f"shared_prefix has shape {given}; it must have a length for each group of prefix_indptr, {groups}"
+        )
+    return Prefix(groups, length)
 
 
 def _shape(spec: Spec, tensors: Tensors, settings: Settings, window: int | None) -> Shape:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from numbers import Number
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self, Unpack
 from weakref import WeakSet
@@ -20,10 +21,12 @@ from attn_tune.runtime.bundle import Bundle
 from attn_tune.runtime.checks import Tensors
 from attn_tune.runtime.libraries import Tensor, library_of
 from attn_tune.runtime.merge import named_parts, plan_merge
-from attn_tune.runtime.options import SCALE_ARRAYS, Options, Settings
+from attn_tune.runtime.options import ARRAY_NAMES, Options, Settings
+from attn_tune.runtime.parts import workload_parts
 from attn_tune.runtime.scatter import plan_append, plan_split
 from attn_tune.runtime.sources import Source, Tuned
 from attn_tune.runtime.table import Choice
+from attn_tune.space.device import Device
 from attn_tune.targets import open_target
 
 BUNDLE_VARIABLE = "ATTN_TUNE_BUNDLE"
@@ -32,6 +35,7 @@ Planner = Callable[[Source, Tensors, Settings], Callable[..., Any]]
 _ATTENTION: dict[str, Planner] = {layout: partial(plan_attention, layout) for layout in LAYOUTS}
 _PLAIN = (bool, int, float, str, Rope, np.generic, Number)
 _is_plain: Callable[[type], bool] = cache(lambda kind: issubclass(kind, _PLAIN))
+_form_of = attrgetter("__class__", "dtype", "shape")
 _live: "WeakSet[Dispatcher]" = WeakSet()
 
 
@@ -146,13 +150,19 @@ class Dispatcher:
 
     def lookup(self, workload: Workload | Mapping[str, Any], target: str | None = None) -> Choice:
         """The family and config that a call of this workload runs, and why."""
-        workload = as_workload(workload)
-        return self._source.choose(workload.spec, workload.shape, open_target(target).device)
+        *_, part = workload_parts(as_workload(workload))
+        return self._source.choose(part.spec, part.shape, open_target(target).device)
+
+    def programs(self, workloads: Iterable[Workload], device: Device) -> list[Attention]:
+        """The kernels that calls of these workloads run."""
+        parts = (part for workload in workloads for part in workload_parts(workload))
+        return [Attention(part.spec, self._source.choose(part.spec, part.shape, device).config) for part in parts]
 
     def warmup(self, workloads: Iterable[Workload | Mapping[str, Any]] | str | Path, target: str | None = None) -> None:
         """Compiles and loads the kernels of these workloads, so that no later call of them has to."""
-        for workload in as_workloads(workloads):
-            self._source.function(Attention(workload.spec, self.lookup(workload, target).config), open_target(target))
+        place = open_target(target)
+        for program in self.programs(as_workloads(workloads), place.device):
+            self._source.function(program, place)
 
     def _call(self, planner: Planner, tensors: Tensors, options: Mapping[str, Any]) -> Any:
         settings, stream = {}, None
@@ -164,11 +174,10 @@ class Dispatcher:
             elif _is_plain(type(value)):
                 settings[name] = value
             else:
-                tensors[SCALE_ARRAYS.get(name, name)] = value
+                tensors[ARRAY_NAMES.get(name, name)] = value
         try:
-            lead = next(iter(tensors.values()))
-            forms = [(name, type(tensor), tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
-            key = (planner, library_of(type(lead)).place(lead), *settings.items(), *forms)
+            lead, *_ = given = tensors.values()
+            key = (planner, library_of(type(lead)).place(lead), *settings.items(), *tensors, *map(_form_of, given))
         except (AttributeError, BufferError):  # not a tensor: the planner says which
             return planner(self._source, tensors, settings)(tensors, stream)
         plan = self._plans.get(key)

@@ -1,10 +1,12 @@
 """Finds the index or length that is outside its array. It reads the arrays on the host, and so waits for the device."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 
 from attn_tune.errors import InputError
+from attn_tune.problem.fields import INT32_MAX
 from attn_tune.problem.spec import Spec
 from attn_tune.runtime.checks import Tensors
 
@@ -23,7 +25,7 @@ def _lengths(name: str, offsets: np.ndarray, total: int, of: str) -> np.ndarray:
     return np.diff(offsets)
 
 
-def check_attention_indices(spec: Spec, tensors: Tensors, read: Reader) -> None:
+def check_attention_indices(spec: Spec, prefix_len: int | None, tensors: Tensors, read: Reader) -> None:
     q_lens = _lengths("q_indptr", read("q_indptr"), tensors["q"].shape[0], "q") if "q_indptr" in tensors else 1
     if spec.layout == "dense":
         batch, capacity = tensors["k"].shape[:2]
@@ -35,6 +37,8 @@ def check_attention_indices(spec: Spec, tensors: Tensors, read: Reader) -> None:
         _lengths("kv_indptr", read("kv_indptr"), tensors["k"].shape[0], "k")
     else:
         _check_pages(spec, tensors, read)
+    if prefix_len or "prefix_lens" in tensors:
+        _check_prefixes(prefix_len, np.maximum(read("kv_lens") - (q_lens - 1) * spec.causal, 0), tensors, read)
     if spec.mask and spec.layout != "dense":
         name, covered = ("mask_lens", read("mask_lens")) if "mask_lens" in tensors else ("q_len", np.atleast_1d(q_lens))
         _within(name, covered, 0, tensors["mask"].shape[1], "the width of mask")
@@ -54,6 +58,14 @@ def _check_pages(spec: Spec, tensors: Tensors, read: Reader) -> None:
     if not spec.window:  # else pages that have left the window may have been given back
         pages = tensors["k"].shape[0]
         _within("page_table", np.where(used.reshape(table.shape), table, 0), 0, max(pages - 1, 0), "the cache's pages")
+
+
+def _check_prefixes(length: int | None, seen_by_all: np.ndarray, tensors: Tensors, read: Reader) -> None:
+    edges = read("prefix_indptr") if "prefix_indptr" in tensors else np.array([0, len(seen_by_all)])
+    _lengths("prefix_indptr", edges, len(seen_by_all), "the batch")
+    room = np.array([seen_by_all[start:end].min(initial=INT32_MAX) for start, end in pairwise(edges)])
+    lengths = np.broadcast_to(length or read("prefix_lens"), room.shape)
+    _within("shared_prefix", lengths, 0, room, "every query of the group must see all of it")
 
 
 def check_slots(capacity: int, tensors: Tensors, read: Reader) -> None:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -41,8 +41,9 @@ class Library:
     def is_writable(self, tensor: Tensor) -> bool:
         return True
 
-    def stream(self, device: tvm_ffi.Device) -> int:
-        return tvm_ffi.get_raw_stream(device)
+    def stream_finder(self, device: tvm_ffi.Device) -> Callable[[], int]:
+        """A function that gives the handle of the current stream."""
+        return partial(tvm_ffi.get_raw_stream, device)
 
     def on_stream(self, device: tvm_ffi.Device, stream: int) -> AbstractContextManager[object]:
         return tvm_ffi.use_raw_stream(device, stream)
@@ -82,8 +83,8 @@ class PyTorch(Library):
     def contiguous(self, name: str, tensor: Tensor) -> Tensor:
         return tensor.contiguous()
 
-    def stream(self, device: tvm_ffi.Device) -> int:
-        return self._torch._C._cuda_getCurrentRawStream(device.index)  # the public way takes 20 times as long
+    def stream_finder(self, device: tvm_ffi.Device) -> Callable[[], int]:
+        return partial(self._torch._C._cuda_getCurrentRawStream, device.index)  # the public way builds an object
 
     def on_stream(self, device: tvm_ffi.Device, stream: int) -> AbstractContextManager[object]:
         cuda, index = self._torch.cuda, device.index
@@ -106,8 +107,8 @@ class CuPy(Library):
     def contiguous(self, name: str, tensor: Tensor) -> Tensor:
         return self._cupy.ascontiguousarray(tensor)
 
-    def stream(self, device: tvm_ffi.Device) -> int:
-        return self._cupy.cuda.get_current_stream(device.index).ptr
+    def stream_finder(self, device: tvm_ffi.Device) -> Callable[[], int]:
+        return lambda: self._cupy.cuda.get_current_stream(device.index).ptr
 
     def on_stream(self, device: tvm_ffi.Device, stream: int) -> AbstractContextManager[object]:
         return self._cupy.cuda.ExternalStream(stream, device.index)

@@ -37,5 +37,5 @@ def plan_merge(source: Source, tensors: Tensors, settings: Settings) -> Plan:
     dtype, parts = one_of(f"dtype of {name}:", dtype_name(first), FLOATS), sum(x.startswith("outs[") for x in tensors)
     program = MergeStates(dtype, dim, len(rows), parts)
     results = {"out": ((*rows, dim), dtype), "lse": (tuple(rows), "float32")}
-    recipe = Recipe(program.arguments, lambda aligned: Step(replace(program, aligned=aligned), {}), results)
+    recipe = Recipe(program.arguments, lambda aligned: [Step(replace(program, aligned=aligned), {})], results)
     return Plan(source, source.target_for(first), recipe, tensors)

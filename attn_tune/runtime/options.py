@@ -15,8 +15,10 @@ from attn_tune.targets.target import Target
 
 Settings = dict[str, Any]  # the arguments that are not tensors
 
-SCALE_ARRAYS = {"k_scale": "k_scales", "v_scale": "v_scales"}  # an option's name in a kernel, when it is a tensor
-SCALE_NAMES = {array: option for option, array in SCALE_ARRAYS.items()}
+# Options that take a number or a tensor, with a kernel's name for the tensor.
+SCALES = {"k_scale": "k_scales", "v_scale": "v_scales"}
+ARRAY_NAMES = SCALES | {"shared_prefix": "prefix_lens"}
+OPTION_NAMES = {array: option for option, array in ARRAY_NAMES.items()}
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -40,6 +42,9 @@ class Options(TypedDict, total=False):
     k_scale: float | Tensor | None
     v_scale: float | Tensor | None
     page_indptr: Tensor | None
+    shared_prefix: int | Tensor | None
+    prefix_indptr: Tensor | None
+    batch_invariant: bool
     max_q_len: int | None
     max_kv_len: int | None
     return_lse: bool
@@ -54,10 +59,10 @@ def float32(name: str, value: Any, positive: bool = False) -> float:
 
 
 def cache_scale_constants(fp8: bool, tensors: Tensors, settings: Settings) -> dict[str, float]:
-    for option, array in SCALE_ARRAYS.items():
+    for option, array in SCALES.items():
         if not fp8 and (array in tensors or settings.get(option, 1) != 1):
             raise InputError(f"{option} was given, but it scales only a float8_e4m3fn cache")
-    return {option: float32(option, settings.get(option, 1.0), positive=True) for option in SCALE_ARRAYS}
+    return {option: float32(option, settings.get(option, 1.0), positive=True) for option in SCALES}
 
 
 def rope_of(settings: Settings) -> Rope | None:

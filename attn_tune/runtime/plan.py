@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import tvm_ffi
@@ -15,9 +16,11 @@ from attn_tune.runtime.checks import Tensors, check_arguments
 from attn_tune.runtime.indices import Reader
 from attn_tune.runtime.libraries import Tensor, library_of, stream_handle
 from attn_tune.runtime.sources import Source
-from attn_tune.targets.target import Target
+from attn_tune.targets.target import Scratch, Target
 
 CHECK_VARIABLE = "ATTN_TUNE_CHECK"
+ABSENT = ""  # where an optional tensor that was not given finds its None
+Forms = dict[str, tuple[tuple[int, ...], str]]  # tensors' shapes and dtypes
 
 
 class Step(NamedTuple):
@@ -26,6 +29,7 @@ class Step(NamedTuple):
     program: Program
     constants: dict[str, Any]
     scratch: tuple[int, int] | None = None  # floats and counter words
+    renamed: Mapping[str, str] = {}  # arguments that take a tensor of another name
 
 
 @dataclass(frozen=True)
@@ -33,13 +37,23 @@ class Recipe:
     """What a public call asks of the runtime."""
 
     arguments: Arguments
-    step: Callable[[bool], Step]  # given whether rows are aligned
-    results: dict[str, tuple[tuple[int, ...], str]]  # the shape and dtype of each, in the order of their return
+    steps: Callable[[bool], list[Step]]  # given whether rows are aligned
+    results: Forms  # in the order of their return
     check_indices: Callable[[Tensors, Reader], None] | None = None
     public_names: Mapping[str, str] = field(default_factory=dict)
+    temporaries: Forms = field(default_factory=dict)
+
+
+class _Launch(NamedTuple):
+    function: Callable[..., object]
+    in_order: Callable[[tuple[Any, ...]], tuple[Any, ...]]  # from the call's tensors, the scratch and the constants
+    constants: tuple[Any, ...]
+    scratch: tuple[int, int] | None
 
 
 class Plan:
+    """Every call of one plan has the same tensors' names, in the same order."""
+
     def __init__(self, source: Source, target: Target, recipe: Recipe, tensors: Tensors, aligned: bool = True) -> None:
         check_arguments(recipe.arguments, tensors, recipe.public_names)
         self._source, self._target, self._recipe, self._aligned = source, target, recipe, aligned
@@ -49,46 +63,54 @@ class Plan:
         self._written = [
             x.name for x in recipe.arguments.tensors if x.written and x.name in tensors and not self._native
         ]
-        self._made = [(name, *form) for name, form in recipe.results.items() if name not in tensors]
+        wanted = recipe.results | recipe.temporaries
+        self._made = [(name, *form) for name, form in wanted.items() if name not in tensors]
+        self._names = [*tensors, *(name for name, _, _ in self._made)]
         self._checks_indices = os.environ.get(CHECK_VARIABLE, "0") not in ("", "0")
-        self._names = recipe.arguments.names
+        self._current_stream = (lambda: 0) if target.is_host else library.stream_finder(target.ffi_device)
+        self._results = itemgetter(*recipe.results) if recipe.results else lambda _: None
         self._unaligned: Plan | None = None
 
     @cached_property
-    def _kernel(self) -> tuple[Callable[..., object], dict[str, Any], tuple[int, int] | None]:
-        program, constants, scratch = self._recipe.step(self._aligned)
-        function = self._target.keeping_current_device(self._source.function(program, self._target))
-        return function, constants | {"units": self._target.device.units}, scratch
+    def _launches(self) -> list[_Launch]:
+        return [self._prepared(step) for step in self._recipe.steps(self._aligned)]
+
+    def _prepared(self, step: Step) -> _Launch:
+        function = self._target.keeping_current_device(self._source.function(step.program, self._target))
+        constants = step.constants | {"units": self._target.device.units, ABSENT: None}
+        places = [*self._names, *(Scratch._fields if step.scratch else ()), *constants]
+        names = (step.renamed.get(name, name) for name in step.program.arguments.names)
+        in_order = itemgetter(*(places.index(name if name in places else ABSENT) for name in names))
+        return _Launch(function, in_order, tuple(constants.values()), step.scratch)
 
     def __call__(self, tensors: Tensors, stream: Any = None) -> Any:
-        library, target, lead = self._library, self._target, tensors[self._lead]
+        library, target = self._library, self._target
         if stream is not None:
             if target.is_host:
                 raise InputError("stream was given, but the tensors are on the CPU")
             with library.on_stream(target.ffi_device, stream_handle(stream)):
                 return self(tensors)
         for name, shape, dtype in self._made:
-            tensors[name] = library.empty(lead, shape, dtype, target)
+            tensors[name] = library.empty(tensors[self._lead], shape, dtype, target)
         if self._checks_indices:
             self._check_indices(tensors)
         self._launch(tensors)
-        for name, _, _ in self._made:
-            tensors[name] = library.hand_over(tensors[name], lead, target)
-        results = tuple(map(tensors.get, self._recipe.results))
-        return results[0] if len(results) == 1 else results or None
+        if not library.native:
+            for name, _, _ in self._made:
+                tensors[name] = library.hand_over(tensors[name], tensors[self._lead], target)
+        return self._results(tensors)
 
     def _launch(self, tensors: Tensors) -> None:
-        (function, constants, scratch), target = self._kernel, self._target
-        stream = 0 if target.is_host else self._library.stream(target.ffi_device)
-        values = constants | (tensors if self._native else self._lent(tensors))
-        if scratch:
-            values["partials"], values["counters"] = target.scratch(stream, *scratch)
+        launches, stream, target = self._launches, self._current_stream(), self._target
+        values = (tensors if self._native else self._lent(tensors)).values()
         try:
-            if self._native or target.is_host:
-                function(*map(values.get, self._names))
-            else:
-                with tvm_ffi.use_raw_stream(target.ffi_device, stream):
-                    function(*map(values.get, self._names))
+            for function, in_order, constants, scratch in launches:
+                arguments = in_order((*values, *(target.scratch(stream, *scratch) if scratch else ()), *constants))
+                if self._native or target.is_host:
+                    function(*arguments)
+                else:
+                    with tvm_ffi.use_raw_stream(target.ffi_device, stream):
+                        function(*arguments)
             return
         except ValueError as error:
             rejection = str(error).splitlines()[0]

@@ -16,7 +16,7 @@ from attn_tune.runtime.attention import PAGE_AXES
 from attn_tune.runtime.checks import Tensors, check_are_plain, check_are_tensors, shape_of
 from attn_tune.runtime.indices import check_slots
 from attn_tune.runtime.libraries import dtype_name
-from attn_tune.runtime.options import SCALE_NAMES, Settings, cache_scale_constants, rope_constants, rope_of
+from attn_tune.runtime.options import OPTION_NAMES, Settings, cache_scale_constants, rope_constants, rope_of
 from attn_tune.runtime.plan import Plan, Recipe, Step
 from attn_tune.runtime.sources import Source
 
@@ -66,7 +66,7 @@ def plan_split(source: Source, tensors: Tensors, settings: Settings) -> Plan:
 def _check_kinds(tensors: Tensors, settings: Settings, *required: str) -> None:
     check_are_plain(tensors, NUMBERS)
     misplaced = {name: value for name, value in settings.items() if name not in NUMBERS}
-    check_are_tensors(dict.fromkeys(required) | tensors | misplaced, SCALE_NAMES)
+    check_are_tensors(dict.fromkeys(required) | tensors | misplaced, OPTION_NAMES)
 
 
 def _width(name: str, width: int) -> int:
@@ -99,7 +99,7 @@ def _plan(source: Source, program: Scatter, tensors: Tensors, settings: Settings
         constants["logn_length"] = float(whole("logn_length", settings["logn_length"], 2))
     check = partial(check_slots, tensors["k_pages"].shape[0] * program.pages.page_size) if program.pages else None
 
-    def step(aligned: bool) -> Step:
-        return Step(replace(program, aligned=aligned), constants)
+    def steps(aligned: bool) -> list[Step]:
+        return [Step(replace(program, aligned=aligned), constants)]
 
-    return Plan(source, target, Recipe(program.arguments, step, results, check, SCALE_NAMES), tensors)
+    return Plan(source, target, Recipe(program.arguments, steps, results, check, OPTION_NAMES), tensors)

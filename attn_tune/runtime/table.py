@@ -48,7 +48,8 @@ def _explained(reason: str, spec: Spec, device: Device) -> str:
 
 def default_choice(spec: Spec, shape: Shape, device: Device) -> Choice:
     family = families_for(spec, device)[0]
-    reason = f"the default of {family.family}: nothing like it was tuned on {device.name}"
+    why = "batch_invariant fixes the config" if spec.batch_invariant else f"nothing like it was tuned on {device.name}"
+    reason = f"the default of {family.family}: {why}"
     return Choice(family.default(spec, shape, device), "default", _explained(reason, spec, device))
 
 

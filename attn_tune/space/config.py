@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 # Every family has these, and takes them as arguments of the call: one build serves all their values.
-RUN_TIME_KNOBS = ("partitions", "partition_keys")
+RUN_TIME_KNOBS = ("blocks", "partitions", "partition_keys")
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,15 @@ template <class T> T __shfl_up_sync(uint mask, T value, uint step, int width) {
   return __shfl_sync(mask, value, threadIdx.x - (threadIdx.x % 32 < step ? 0 : step), width);
 }
 
+template <class Combine> int across_lanes(int value, Combine combine) {
+  for (int bits = 1; bits < 32; bits *= 2) value = combine(value, __shfl_xor_sync(~0u, value, bits, 32));
+  return value;
+}
+inline void ptx_redux_sync_add_s32(int& sum, int value, uint) {
+  sum = across_lanes(value, [](int a, int b) { return a + b; });
+}
+inline void ptx_redux_sync_max_s32(int& most, int value, uint) { most = across_lanes(value, max<int>); }
+
 // Launches never overlap here, and there is no cache.
 inline void ptx_griddepcontrol_wait() {}
 inline void ptx_griddepcontrol_launch_dependents() {}

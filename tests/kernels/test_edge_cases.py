@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from places import CASES, EACH_FAMILY, changed, on
 
-from attn_tune.kernels.pieces.block import MOST_BLOCKS_PER_UNIT
 from attn_tune.problem.dtypes import CACHE_FLOATS, FP8
 from attn_tune.problem.inputs import JUNK_PAGE, make_inputs, with_needles
 
@@ -88,7 +87,7 @@ def test_partitions_with_no_key(place):
 
 
 def test_more_tiles_than_blocks(place):
-    many = [(1, 2)] * (place.target.device.units * MOST_BLOCKS_PER_UNIT // 2)
+    many = [(1, 2)] * (place.target.device.units * 24)
     place.with_knobs(partitions=16).check_workload(changed("decode", [(1, 2000), *many, (1, 3000)]))
 
 

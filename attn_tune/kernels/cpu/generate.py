@@ -17,7 +17,6 @@ from attn_tune.kernels.emit import (
     Expr,
     Local,
     any_of,
-    clamp,
     lanes_of,
     let,
     loop,
@@ -33,18 +32,16 @@ from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.output import fill_padding, poisoned, store_row
 from attn_tune.kernels.pieces.partials import Partials
 from attn_tune.kernels.pieces.rope import TileRows
-from attn_tune.kernels.pieces.schedule import Schedule, most_items
+from attn_tune.kernels.pieces.schedule import Schedule, Strides, block_count
 from attn_tune.kernels.pieces.scores import Scorer
 from attn_tune.kernels.pieces.softmax import State, base_of, combine_in_loop, outgrown, raise_top
 from attn_tune.kernels.pieces.tile import Tile
 
 
 def generate(access: Access, tiling: CpuTiling, dialect: CpuDialect) -> list[Launch]:
-    bound = most_items(access, tiling.rows)
-
     def attend(place: Place) -> None:
-        schedule = Schedule(access, dialect, place, tiling.rows, bound)
-        with schedule.tiles() as tile:
+        schedule = Schedule(access, tiling, dialect, place)
+        with schedule.tiles(Strides(place)) as tile:
             worker = _Worker(tiling, dialect, tile)
             steps, first, end = tile.steps(tiling.keys)
             with stride_loop("step", first, end, 1) as step:
@@ -53,10 +50,10 @@ def generate(access: Access, tiling: CpuTiling, dialect: CpuDialect) -> list[Lau
         fill_padding(access, dialect, place, schedule.broken)
 
     def merge(place: Place) -> None:
-        with Schedule(access, dialect, place, tiling.rows, bound).tiles() as tile, when(tile.partition.count > 1):
-            _merge(tile, Partials(tile, tiling, dialect), dialect)
+        with Schedule(access, tiling, dialect, place).tiles(Strides(place)) as tile, when(tile.partition.count > 1):
+            _merge(tile, Partials(tile, dialect), dialect)
 
-    launches = [Launch(clamp(bound, 1, access.units), 1, attend)]
+    launches = [Launch(block_count(access, tiling), 1, attend)]
     if access.split:  # splitting takes at least two slots for each KV head
         launches.append(Launch(select(access.split.slots >= 2 * access.spec.kv_heads, access.units, 0), 1, merge))
     return launches
@@ -162,7 +159,7 @@ class _Worker:
 
     def store(self) -> None:
         tile, columns = self._tile, self._dialect.columns
-        partials = Partials(tile, self._tiling, self._dialect)
+        partials = Partials(tile, self._dialect)
         with loop("row", tile.rows) as row:
             total = across_lanes(operator.add, self._total.vector((row, 0), self._tiling.vector))
             total = poisoned(tile.access, total, self._bad.value)

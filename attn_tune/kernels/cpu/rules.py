@@ -32,7 +32,8 @@ class CpuTiling(Tiling):
             "vector": device.lanes,
             "register_rows": min(rows, 4),
             "register_vectors": 2 if device.lanes == 8 else 4,
-            "partitions": 2,
+            "blocks": 1,
+            "partitions": 8,
             "partition_keys": 256,
         }
 

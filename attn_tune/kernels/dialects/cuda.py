@@ -11,10 +11,10 @@ from attn_tune.kernels.dialects.fp8 import narrow_fp8, widen_fp8
 from attn_tune.kernels.emit import (
     Expr,
     Local,
-    all_of,
     as_expr,
     bits_as,
     cast,
+    divide,
     divide_up,
     emit,
     kernel_scope,
@@ -24,12 +24,12 @@ from attn_tune.kernels.emit import (
     stride_loop,
     when,
 )
-from attn_tune.kernels.memory import Memory
+from attn_tune.kernels.memory import Memory, Table
 from attn_tune.problem.dtypes import FP8, item_bytes
 
 WARP = 32
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
-PREFETCH_WORDS, LINE_WORDS = 2**14, 32
+PREFETCH_LINES, LINE_WORDS = 2048, 32
 ELEMENTWISE_THREADS, ELEMENTWISE_BLOCKS_PER_UNIT = 256, 8
 
 
@@ -94,6 +94,14 @@ def fp8_pair_to_halves(bits: Expr) -> Expr:
     return ptx_value("cvt.rn.f16x2.e4m3x2", "uint32", cast(bits, "uint16"))
 
 
+def _prefetch(tables: Sequence[Table], line: Expr) -> None:
+    """The start of each row, into L2. That is coherent and reads nothing, so it need not wait for the last kernel."""
+    for words, rows, row_words in tables:
+        column = let("column", divide(line, rows))
+        with when(column * LINE_WORDS < row_words):
+            ptx("prefetch.global.L2", words.address((line - column * rows) * words.strides[0] + column * LINE_WORDS))
+
+
 class CudaDialect(Dialect):
     lanes, columns, dlpack_device, is_host = WARP, 4, 2, False
 
@@ -112,14 +120,13 @@ class CudaDialect(Dialect):
                 T.launch_thread("blockIdx.x", blocks) as block,
                 T.launch_thread("threadIdx.x", launch.threads) as thread,
             ):
-                line = (minimum(block, PREFETCH_WORDS) * launch.threads + thread) * LINE_WORDS
-                for memory, words in launch.prefetch:  # L2 is coherent, so this may precede the wait
-                    with when(all_of(memory.present, line < words, words <= PREFETCH_WORDS)):
-                        ptx("prefetch.global.L2", memory.address(line))
-                if overlaps:
-                    ptx("griddepcontrol.wait")
-                    ptx("griddepcontrol.launch_dependents")
-                with kernel_scope():
+                with T.attr(0, "tirx.launch_bounds_min_blocks_per_sm", launch.resident), kernel_scope():
+                    if launch.prefetch:
+                        with when(block < -(-PREFETCH_LINES // launch.threads)):
+                            _prefetch(launch.prefetch, let("line", block * launch.threads + thread))
+                    if overlaps:
+                        ptx("griddepcontrol.wait")
+                        ptx("griddepcontrol.launch_dependents")
                     launch.body(Place(block, blocks, thread, launch.threads))
 
     def elementwise(self, count: Expr, units: Expr, body: Callable[[Expr], None]) -> Launch:
@@ -205,7 +212,10 @@ class CudaDialect(Dialect):
         return [let("cos", T.cos(angle)) for angle in angles], [let("sin", T.sin(angle)) for angle in angles]
 
     def lane_sum(self, value: Expr) -> Expr:
-        return lane_reduce(lambda mine, other: mine + other, value, WARP)
+        return ptx_value("redux_sync.add.s32", "int32", let("own", as_expr(value)), _all_lanes())
+
+    def lane_max(self, value: Expr) -> Expr:
+        return ptx_value("redux_sync.max.s32", "int32", let("own", as_expr(value)), _all_lanes())
 
     def lane_any(self, condition: Expr) -> Expr:
         return let("in_any_lane", T.cuda.any_sync(_all_lanes(), as_expr(condition))) != 0
@@ -221,7 +231,7 @@ class CudaDialect(Dialect):
         return let("first_lane", T.cuda.ffs_u32(T.cuda.ballot_sync(_all_lanes(), as_expr(condition))) - 1)
 
     def from_lane(self, value: Expr, lane: Expr) -> Expr:
-        return let("from_lane", T.tvm_warp_shuffle(_all_lanes(), value, lane, WARP, WARP))
+        return let("from_lane", T.tvm_warp_shuffle(_all_lanes(), as_expr(value), lane, WARP, WARP))
 
 
 def _in_words(offset: Expr, element_bytes: int) -> Expr:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from attn_tune.kernels.emit import Expr, cast, let
-from attn_tune.kernels.memory import Memory
+from attn_tune.kernels.memory import Memory, Table
 from attn_tune.space.device import Device
 
 Floats = list[Expr]  # consecutive float32 values, as scalars or as vectors laid end to end
@@ -28,7 +28,8 @@ class Launch:
     blocks: Expr
     threads: int
     body: Callable[[Place], None]
-    prefetch: Sequence[tuple[Memory, Expr]] = ()  # small arrays, with their lengths, that every block waits for
+    prefetch: Sequence[Table] = ()
+    resident: int = 1  # blocks that must fit one unit together
     overlaps: bool = True  # may start while the previous kernel ends, where the device can
 
 
@@ -77,6 +78,10 @@ class Dialect(ABC):
         """Of the angles of `count` consecutive RoPE pairs."""
 
     def lane_sum(self, value: Expr) -> Expr:
+        """Of int32, like all that follow."""
+        return value
+
+    def lane_max(self, value: Expr) -> Expr:
         return value
 
     def lane_any(self, condition: Expr) -> Expr:

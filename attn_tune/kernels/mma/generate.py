@@ -116,7 +116,9 @@ class _Warp:
     def __init__(self, seat: Seat, tile: Tile, dialect: CudaDialect) -> None:
         self._seat, self._tile, self._dialect, self._tiling = seat, tile, dialect, seat.tiling
         self._products, self._scorer = Products(seat, dialect), Scorer(tile, dialect)
-        self._halves = [(row_tile, half) for row_tile in range(self._products.row_tiles) for half in (0, 1)]
+        halves = [(row_tile, half) for row_tile in range(self._products.row_tiles) for half in (0, 1)]
+        real = -(-self._tiling.most_rows // 8)  # in decode, rows that no tile has get no softmax
+        self._halves, self._idle_halves = halves[:real], halves[real:]
         self._rows = {where: self._scorer.row(self._row_number(*where)) for where in self._halves}
         self._seen_by_any = tile.seen_by_any(seat.first_row, self._tiling.warp_rows)
         self._seen_by_all = tile.seen_by_all(seat.first_row, self._tiling.warp_rows)
@@ -143,6 +145,9 @@ class _Warp:
                 for index, _ in self._elements(*where):
                     scores[index] = self._dialect.exp2(scores[index] - base)
                 self._total[where] += tree(operator.add, [scores[index] for index, _ in self._elements(*where)])
+            for where in self._idle_halves:
+                for index, _ in self._elements(*where):
+                    scores[index] = 0.0
             self._products.add_values(scores, slot)
 
     def _score(self, scores: Local, first_key: Expr) -> None:

@@ -18,8 +18,10 @@ from attn_tune.kernels.emit import (
     negate,
     remainder,
     select,
+    shared_out,
     stride_loop,
 )
+from attn_tune.kernels.family import ceil_to
 from attn_tune.kernels.memory import Memory
 from attn_tune.kernels.mma.layout import CHUNK_BYTES, LINE_CHUNKS, Seat, swizzled
 from attn_tune.kernels.mma.rules import LINE_BYTES
@@ -57,9 +59,11 @@ def _copy_row(seat: Seat, source: Memory, offset: Expr, wanted: Expr, widths: tu
 
 def copy_queries(seat: Seat, tile: Tile) -> None:
     tiling, q = seat.tiling, tile.access.q
-    with stride_loop(
-        "row", divide(seat.thread, LINE_CHUNKS), tiling.tile_rows, tiling.block_threads // LINE_CHUNKS, 4
-    ) as row:
+    rows, workers = (
+        ceil_to(tiling.most_rows, 8) if tiling.row_warps == 1 else tiling.tile_rows,
+        tiling.block_threads // LINE_CHUNKS,
+    )
+    for row in shared_out("row", divide(seat.thread, LINE_CHUNKS), workers, rows, rows, 4):
         target = swizzled(row, seat.lane & LINE_CHUNKS - 1, tiling.q_row_bytes)
         widths = tiling.spec.head_dim, tiling.score_dims
         _copy_row(seat, q, q.offset(*tile.row(row).index), row < tile.rows, widths, target)
@@ -111,7 +115,7 @@ def rotate_rows(
     workers: tuple[Expr, int],
     position: Callable[[Expr], Expr],
 ) -> None:
-    """Rotates a tile of `shape` (rows, bytes in a row) in place. Each of `workers` (index, count) takes 8 pairs at a time."""
+    """Rotates a tile of `shape` (rows, bytes in a row) in place; `workers` (index, count) take 8 pairs each."""
     assert isinstance(rotator.dialect, CudaDialect)
     dialect, memory, parts = rotator.dialect, seat.shared.viewed_as(seat.tiling.spec.dtype), rotator.rotary_dim // 16
     with stride_loop("item", workers[0], shape[0] * parts, workers[1], unroll=2) as item:

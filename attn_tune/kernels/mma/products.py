@@ -1,7 +1,7 @@
 """A warp's two matrix products, on mma.m16n8k16.
 
-In a 16 x 8 accumulator, element e of a lane is row lane / 4 + 8 (e / 2) and column 2 (lane % 4) + e % 2. Two neighbouring
-accumulators of weights, rounded and packed in pairs, are the left operand of the second product.
+In a 16 x 8 accumulator, element e of a lane is row lane / 4 + 8 (e / 2) and column 2 (lane % 4) + e % 2. Two
+neighbouring accumulators of weights, rounded and packed in pairs, are the left operand of the second product.
 
 ldmatrix moves 16-bit units, so FP8 arrives with its columns in another order. Queries are loaded in the same order as
 the keys, which leaves their products unchanged, and the output's columns are put right when they are stored.

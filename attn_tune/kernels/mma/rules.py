@@ -11,7 +11,7 @@ from attn_tune.problem.workload import Shape
 from attn_tune.space.device import Device
 
 LINE_BYTES = 128  # rows in shared memory are whole lines, whose 16-byte chunks are swizzled
-MAX_WARPS, MAX_FRAGMENT_REGISTERS, REGISTERS_WITH_Q = 8, 200, 168
+MAX_WARPS, MAX_FRAGMENT_REGISTERS, REGISTERS_WITH_Q, OTHER_REGISTERS = 8, 200, 168, 64
 
 
 @dataclass(frozen=True)
@@ -45,18 +45,22 @@ class MmaTiling(GpuTiling):
     @classmethod
     def preferred(cls, spec: Spec, shape: Shape, device: Device) -> Mapping[str, int]:
         rows, wide = mean_rows(spec, shape), max(spec.head_dim, spec.v_dim) > 128
-        dim_warps = power_of_two(spec.v_dim / 256)
-        row_warps = min(power_of_two(rows / 16), 4)
+        dim_warps = power_of_two(spec.v_dim / (128 if rows <= 16 else 256))
+        warp_rows = 32 if (rows > 512 or 16 < rows <= 32) and not wide else 16
+        row_warps = min(power_of_two(rows / warp_rows), 4)
         narrow = spec.head_dim * item_bytes(spec.kv_dtype) <= 128
         return {
-            "warp_rows": 32 if rows > 512 and not wide else 16,
+            "warp_rows": warp_rows,
             "row_warps": row_warps,
-            "key_warps": max((2 if wide else 4) // (row_warps * dim_warps), 1),
+            "key_warps": max(4 // (row_warps * dim_warps), 2 if row_warps == 1 else 1),
             "dim_warps": dim_warps,
-            "keys": min(16 * row_warps * (2 if narrow else 1), 32 if wide else 64),
-            "stages": 2 if row_warps == 4 else 3,
-            "partitions": 2 if shape.batch <= 8 else 4,
-            "partition_keys": 64 if row_warps == 1 else 128,
+            "keys": min(
+                warp_rows * row_warps * (2 if narrow else 1), 32 if wide or warp_rows * spec.v_dim > 2048 else 64
+            ),
+            "stages": 2 if wide or (warp_rows > 16 and row_warps == 1) else 3,
+            "blocks": 1 if rows <= 32 else 2,
+            "partitions": 8 if rows <= 32 else 4,
+            "partition_keys": 64 if rows <= 8 else 128 if rows <= 32 else 256,
         }
 
     @property
@@ -125,6 +129,11 @@ class MmaTiling(GpuTiling):
     @property
     def q_in_registers(self) -> bool:
         return self.fragment_registers + self.warp_rows * self.score_dims // 64 <= REGISTERS_WITH_Q
+
+    @property
+    def registers(self) -> int:
+        queries = self.warp_rows * self.score_dims // 64 if self.q_in_registers else 0
+        return self.fragment_registers + queries + OTHER_REGISTERS
 
     @property
     def fits(self) -> bool:

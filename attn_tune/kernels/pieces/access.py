@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from attn_tune.kernels.dialects.dialect import Dialect
 from attn_tune.kernels.emit import INFINITY, Cell, Expr, guarded, let, negate, when
-from attn_tune.kernels.memory import Indices, Memory
+from attn_tune.kernels.memory import Indices, Memory, Table
 from attn_tune.kernels.pieces.keys import Keys
 from attn_tune.kernels.pieces.queries import Queries
 from attn_tune.problem.spec import Spec
@@ -67,7 +67,10 @@ class LogSumExp:
 class Split:
     """Leave to divide sequences into partitions, and the scratch that their sums pass through."""
 
-    slots: Expr  # the most partitions in a call; also the number of counters
+    slots: Expr  # the most partitions in a call. Each has a counter, and one more deals the items
+    slots_each: Expr  # for each sequence, in a batch-invariant call
+    slot_rows: Expr
+    blocks: Expr  # on each unit, to aim for when the call fits the device at once
     least_keys: Expr
     partials: Memory
     counters: Memory  # zero between calls
@@ -87,6 +90,9 @@ class Access:
     units: Expr
     split: Split | None = None
     fault: Memory | None = None  # where a CPU kernel notes an index outside its array
+    tables: tuple[Table, ...] = ()  # the index arrays, which every block waits for
+    served_q_lens: tuple[Expr, Expr] | None = None  # the least and the most; other sequences are another launch's
+    prefix_lse: Memory | None = None  # with it, `out` already holds the result over other keys
     window: Expr = None
     sink_tokens: Expr = None
     softcap: Expr = None

@@ -5,20 +5,18 @@ from dataclasses import dataclass, replace
 
 from attn_tune.kernels.dialects.cuda import CudaDialect, shared_memory, sync_block, sync_block_any
 from attn_tune.kernels.dialects.dialect import Floats, Launch, Place
-from attn_tune.kernels.emit import Expr, any_of, clamp, divide, let, remainder, stride_loop, when
+from attn_tune.kernels.emit import Expr, any_of, divide, let, remainder, shared_out
 from attn_tune.kernels.gpu_rules import MAILBOX_BYTES, GpuTiling
 from attn_tune.kernels.memory import Memory
 from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.output import fill_padding, poisoned
 from attn_tune.kernels.pieces.partials import Partials
 from attn_tune.kernels.pieces.rendezvous import Rendezvous
-from attn_tune.kernels.pieces.schedule import Schedule, most_items
+from attn_tune.kernels.pieces.schedule import Schedule, block_count
 from attn_tune.kernels.pieces.softmax import State, combine
+from attn_tune.kernels.pieces.tickets import Tickets
 from attn_tune.kernels.pieces.tile import Tile
 
-# Up to here each item gets a block, and the hardware balances them. Past it blocks take several, which bounds the time
-# that all of them together spend on reading the lengths.
-MOST_BLOCKS_PER_UNIT = 48
 TEAMS_AT_ONCE = 8
 
 
@@ -31,7 +29,7 @@ class Staging:
     dialect: CudaDialect
 
     def _row(self, team: Expr, row: Expr) -> Expr:
-        return (team * self.tiling.tile_rows + row) * self.tiling.staged_row_floats
+        return (team * self.tiling.most_rows + row) * self.tiling.staged_row_floats
 
     def store_sums(self, team: Expr, row: Expr, column: Expr, sums: Floats) -> None:
         self.dialect.store_floats(self.memory, self._row(team, row) + column, sums, aligned=True)
@@ -65,31 +63,27 @@ class Sums:
 def block_launch(
     access: Access, tiling: GpuTiling, dialect: CudaDialect, attend: Callable[[Tile, Place, Memory], Sums]
 ) -> Launch:
-    bound = most_items(access, tiling.tile_rows)
-
     def body(place: Place) -> None:
         shared = shared_memory(tiling.shared_bytes)
         staging = Staging(shared.viewed_as("float32"), tiling, dialect)
         mailbox = replace(shared.viewed_as("int32"), base=(tiling.shared_bytes - MAILBOX_BYTES) // 4)
-        schedule = Schedule(access, dialect, place, tiling.tile_rows, bound)
-        with schedule.tiles() as tile:
+        schedule = Schedule(access, tiling, dialect, place)
+        tickets = Tickets(access.split, place, replace(mailbox, base=mailbox.base + 2))
+        with schedule.tiles(tickets) as tile:
             rendezvous = access.split and Rendezvous(tile, place, access.split.counters)
             sums = attend(tile, place, shared)
+            tickets.draw(schedule.more)
             bad = let("bad", any_of(sync_block_any(sums.bad), tile.bad))
             sums.stage(staging)
             sync_block()
-            partials, parts = Partials(tile, tiling, dialect), access.spec.v_dim // dialect.columns
-            with stride_loop(
-                "part", place.thread, tile.rows * parts, place.threads, 4 if tiling.teams == 1 else 1
-            ) as part:
+            partials, parts = Partials(tile, dialect), access.spec.v_dim // dialect.columns
+            counts = tile.rows * parts, tiling.most_rows * parts
+            for part in shared_out("part", place.thread, place.threads, *counts, 4 if tiling.teams == 1 else 2):
                 row, column = let("row", divide(part, parts)), let("column", remainder(part, parts) * dialect.columns)
                 state = staging.joined(row, column)
                 partials.store(row, column, replace(state, total=poisoned(access, state.total, bad)))
             if rendezvous:
                 rendezvous.merge(partials, dialect, mailbox)
-            with when(bound > place.blocks):
-                sync_block()
         fill_padding(access, dialect, place, schedule.broken)
 
-    blocks = clamp(bound, 1, access.units * MOST_BLOCKS_PER_UNIT)
-    return Launch(blocks, tiling.block_threads, body, access.keys.tables())
+    return Launch(block_count(access, tiling), tiling.block_threads, body, access.tables, tiling.resident)

@@ -15,6 +15,11 @@ MAX_KEYS = 2**30  # so that a position plus a window fits 32 bits
 class Keys(ABC):
     """Finding a key takes two steps, so that a kernel can look up the next page while it works on this one."""
 
+    @property
+    @abstractmethod
+    def capacity(self) -> Expr:
+        """A bound on one sequence's keys, which the host can compute."""
+
     @abstractmethod
     def extent(self, sequence: Expr) -> Extent:
         """`length` counts the keys; `start` means something only to this class."""
@@ -28,11 +33,7 @@ class Keys(ABC):
         """What the offset of a row of k or v gains over `keys` keys of one run."""
         return cast(memory.strides[-2], "int64") * keys
 
-    def look_up(self, sequence: Expr, extent: Extent, key: Expr, wanted: Expr = True) -> list[Expr]:
-        return []
-
-    def tables(self) -> list[tuple[Memory, Expr]]:
-        """Arrays worth prefetching, with their lengths: those that are read only once the lengths are known."""
+    def look_up(self, extent: Extent, key: Expr, wanted: Expr = True) -> list[Expr]:
         return []
 
     @abstractmethod
@@ -42,9 +43,13 @@ class Keys(ABC):
 
 @dataclass(frozen=True)
 class DenseKeys(Keys):
-    capacity: Expr
+    tokens: Expr
     starts: Indices
     ends: Indices
+
+    @property
+    def capacity(self) -> Expr:
+        return self.tokens
 
     def extent(self, sequence: Expr) -> Extent:
         return checked_extent(self.starts.at_or(0, sequence), self.ends.at_or(self.capacity, sequence), self.capacity)
@@ -57,6 +62,10 @@ class DenseKeys(Keys):
 class RaggedKeys(Keys):
     tokens: Expr
     indptr: Indices
+
+    @property
+    def capacity(self) -> Expr:
+        return self.tokens
 
     def extent(self, sequence: Expr) -> Extent:
         return checked_extent(self.indptr.at(sequence), self.indptr.at(sequence + 1), self.tokens)
@@ -73,27 +82,30 @@ class PagedKeys(Keys):
     pages: Expr
     table: Indices
     listed: Expr
-    table_words: Expr
     length: Callable[[Expr, Expr], Expr]  # of a sequence, given it and the number of pages listed for it
     indptr: Indices | None = None
 
+    def _room(self, listed: Expr) -> Expr:
+        return select(self.pages > 0, minimum(listed, MAX_KEYS // self.page_size) * self.page_size, 0)
+
+    @property
+    def capacity(self) -> Expr:
+        return self._room(self.listed)
+
     def extent(self, sequence: Expr) -> Extent:
-        own = Extent(0, self.listed)
+        """`start` is the sequence's row of the table, or where its part of the flat list begins."""
+        own = Extent(sequence, self.listed)
         if self.indptr is not None:
             own = checked_extent(self.indptr.at(sequence), self.indptr.at(sequence + 1), self.listed)
-        capacity = select(self.pages > 0, minimum(own.length, MAX_KEYS // self.page_size) * self.page_size, 0)
-        keys = checked_extent(0, self.length(sequence, own.length), capacity)
+        keys = checked_extent(0, self.length(sequence, own.length), self._room(own.length))
         return Extent(own.start, keys.length, any_of(own.bad, keys.bad))
-
-    def tables(self) -> list[tuple[Memory, Expr]]:
-        return [(self.table.words, self.table_words)]
 
     def run_length(self, keys: int) -> int:
         return math.gcd(keys, self.page_size)
 
-    def look_up(self, sequence: Expr, extent: Extent, key: Expr, wanted: Expr = True) -> list[Expr]:
+    def look_up(self, extent: Extent, key: Expr, wanted: Expr = True) -> list[Expr]:
         column = divide(key, self.page_size)
-        index = (sequence, column) if self.indptr is None else (extent.start + column,)
+        index = (extent.start, column) if self.indptr is None else (extent.start + column,)
         return self.table.fetch(*index, wanted=wanted)
 
     def locate(self, sequence: Expr, extent: Extent, key: Expr, entry: list[Expr]) -> tuple[tuple[Expr, ...], Expr]:

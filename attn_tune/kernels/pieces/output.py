@@ -1,5 +1,7 @@
 """From a row's final state to its output and log-sum-exp."""
 
+from dataclasses import replace
+
 from tvm.tirx.script import builder as T
 
 from attn_tune.kernels.dialects.dialect import Dialect, Floats, Place
@@ -29,6 +31,12 @@ def normalized(state: State, scale: Expr = 1.0) -> Floats:
     return [value * factor for value in state.sums]
 
 
+def finished(lse: Expr, out: Floats) -> State:
+    """A result, as a state again. Other libraries leave anything in the output of a row that saw no key."""
+    empty = let("empty", lse == -INFINITY)
+    return State(lse * LOG2_E, select(empty, 0.0, 1.0), [select(empty, 0.0, value) for value in out])
+
+
 def store_lse(lse: LogSumExp, index: tuple[Expr, ...], state: State) -> None:
     value = select(state.total == 0.0, lse.empty, (base_of(state.top) + T.log2(state.total)) * lse.unit)
     lse.memory.store(lse.memory.offset(*index), value)
@@ -48,17 +56,22 @@ def store_row(tile: Tile, dialect: Dialect, row: Expr, column: Expr, state: Stat
 
 
 def _store(access: Access, dialect: Dialect, index: tuple[Expr, ...], column: Expr, state: State, scale: Expr) -> None:
+    out = let("out", access.out.offset(*index) + column)
+    if access.prefix_lse is not None:
+        earlier = dialect.load_floats(access.out, out, dialect.columns, access.spec.aligned)
+        prefix = finished(let("prefix_lse", access.prefix_lse.load(access.prefix_lse.offset(*index))), earlier)
+        state, scale = combine(dialect, [replace(state, sums=[x * scale for x in state.sums]), prefix]), 1.0
     if access.sinks is not None:
         sink = State(access.sinks.at(dialect, index[-1]) * LOG2_E, 1.0, [0.0] * len(state.sums))
         state = combine(dialect, [state, sink])
-    dialect.store_floats(access.out, access.out.offset(*index) + column, normalized(state, scale), access.spec.aligned)
+    dialect.store_floats(access.out, out, normalized(state, scale), access.spec.aligned)
     with when(all_of(column == 0, access.lse.memory.present)):
         store_lse(access.lse, index, state)
 
 
 def fill_padding(access: Access, dialect: Dialect, place: Place, broken: Expr) -> None:
     """Rows of q outside q_indptr see no key. If q_indptr is `broken`, all rows become NaN."""
-    if access.queries.indptr is None:
+    if not access.queries.listed:
         return
     spec, used = access.spec, access.queries.used()
     owned = let("owned", select(broken, 0, used.length))

@@ -2,7 +2,7 @@
 
 from attn_tune.kernels.dialects.dialect import Dialect
 from attn_tune.kernels.emit import INFINITY, Expr, let, minimum, select, when
-from attn_tune.kernels.family import Tiling
+from attn_tune.kernels.family import slot_floats
 from attn_tune.kernels.pieces.output import store_row
 from attn_tune.kernels.pieces.softmax import State
 from attn_tune.kernels.pieces.tile import Tile
@@ -11,13 +11,15 @@ from attn_tune.kernels.pieces.tile import Tile
 class Partials:
     """A slot holds the sums of each row, then the top and total of each row."""
 
-    def __init__(self, tile: Tile, tiling: Tiling, dialect: Dialect) -> None:
-        self._tile, self._tiling, self._dialect = tile, tiling, dialect
+    def __init__(self, tile: Tile, dialect: Dialect) -> None:
+        self._tile, self._dialect = tile, dialect
 
     def _offsets(self, partition: Expr, row: Expr, column: Expr) -> tuple[Expr, Expr]:
-        tiling = self._tiling
-        slot = let("slot", (self._tile.partition.first_slot + partition) * tiling.partial_floats)
-        return slot + row * tiling.spec.v_dim + column, slot + tiling.tile_rows * tiling.spec.v_dim + 2 * row
+        access = self._tile.access
+        assert access.split is not None
+        rows, width = access.split.slot_rows, access.spec.v_dim
+        slot = let("slot", (self._tile.partition.first_slot + partition) * slot_floats(rows, width))
+        return slot + row * width + column, slot + rows * width + 2 * row
 
     def store(self, row: Expr, column: Expr, state: State) -> None:
         """To the output when the tile is whole, else to this partition's slot."""

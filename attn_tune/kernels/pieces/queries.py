@@ -13,6 +13,7 @@ class Extent(NamedTuple):
     start: Expr
     length: Expr
     bad: Expr = False
+    first: Expr | None = None  # of keys: those before it are another launch's
 
 
 def checked_extent(start: Expr, end: Expr, bound: Expr) -> Extent:
@@ -30,19 +31,26 @@ class Queries:
     batch_axis: bool = False  # q is [batch, token, ...] rather than [token, ...]
 
     @property
+    def listed(self) -> bool:
+        """Whether offsets may come from the device, and so be out of order or leave rows unused."""
+        return self.indptr is not None
+
+    @property
     def ragged(self) -> Expr:
         return self.indptr is not None and self.indptr.present
+
+    def edge(self, sequence: Expr) -> Expr:
+        """Where its rows start."""
+        return sequence * self.each if self.indptr is None else self.indptr.at_or(sequence * self.each, sequence)
 
     def extent(self, sequence: Expr) -> Extent:
         if self.indptr is None:
             return Extent(0 if self.batch_axis else sequence * self.each, self.each)
-        start, end = (self.indptr.at_or(edge * self.each, edge) for edge in (sequence, sequence + 1))
-        return checked_extent(start, end, self.tokens)
+        return checked_extent(self.edge(sequence), self.edge(sequence + 1), self.tokens)
 
     def index(self, sequence: Expr, extent: Extent, token: Expr) -> tuple[Expr, ...]:
         return (sequence, token) if self.batch_axis else (extent.start + token,)
 
     def used(self) -> Extent:
         """The rows that belong to any sequence. The others are padding."""
-        assert self.indptr is not None
-        return checked_extent(self.indptr.at_or(0, 0), self.indptr.at_or(self.tokens, self.batch), self.tokens)
+        return checked_extent(self.edge(0), self.edge(self.batch), self.tokens)

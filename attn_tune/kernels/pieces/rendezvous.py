@@ -22,10 +22,10 @@ from attn_tune.kernels.emit import (
     stride_loop,
     when,
 )
+from attn_tune.kernels.family import MAX_PARTITIONS_OF_TILE
 from attn_tune.kernels.memory import Memory
 from attn_tune.kernels.pieces.output import store_row
 from attn_tune.kernels.pieces.partials import Partials
-from attn_tune.kernels.pieces.schedule import MAX_PARTITIONS_OF_TILE
 from attn_tune.kernels.pieces.softmax import RunningState, State, combine
 from attn_tune.kernels.pieces.tile import Tile
 

@@ -1,13 +1,13 @@
-"""Divides a call into tiles, on the device and by total keys, with no planning step.
+"""Hands a call's tiles to its blocks.
 
-Every block reads all the lengths and so reaches the same plan. A sequence gets partitions in proportion to its keys,
-such that the call has about `slots` of them: one long sequence among short ones is spread over the whole device.
-Items are numbered by sequence, then by tile from the last (under a causal mask the longest), KV head and partition.
+An item is one partition of one tile. Items are numbered by sequence, then by tile from the last (under a causal mask
+the longest), KV head and partition. A block starts on the item of its own number. On a GPU it then draws tickets, so
+that the work is balanced however long the items take; on a CPU it strides.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import Protocol
 
 from attn_tune.kernels.dialects.dialect import Dialect, Place
 from attn_tune.kernels.emit import (
@@ -19,127 +19,161 @@ from attn_tune.kernels.emit import (
     clamp,
     divide,
     divide_up,
+    is_constant,
     let,
-    maximum,
     minimum,
     negate,
     remainder,
     repeat_while,
     select,
-    stride_loop,
     when,
 )
+from attn_tune.kernels.family import MAX_PARTITIONS_OF_TILE, Tiling
 from attn_tune.kernels.pieces.access import Access
-from attn_tune.kernels.pieces.queries import Extent
+from attn_tune.kernels.pieces.division import Division, Sequence, Survey, quotient
 from attn_tune.kernels.pieces.tile import Partition, Tile
+from attn_tune.problem.dtypes import item_bytes
 
-MAX_PARTITIONS_OF_TILE = 128
+CACHED_BYTES = 24 * 2**20  # of keys and values, that stay in a GPU's L2 while tiles take turns on them
 
 
-def most_items(access: Access, tile_rows: int) -> Expr:
-    """A bound that the host can compute."""
+def block_count(access: Access, tiling: Tiling) -> Expr:
+    """As many as the device holds at once, unless the host can tell that there are fewer items."""
     queries, spec = access.queries, access.spec
-    tiles = queries.batch * divide_up(queries.each * spec.group, tile_rows)
-    if queries.indptr is not None:
-        tiles = select(queries.ragged, divide(queries.tokens * spec.group, tile_rows) + queries.batch, tiles)
-    tiles = let("tiles", tiles * spec.kv_heads)
-    if access.split is None:
-        return tiles
-    # Partitions of split tiles never exceed the slots, and a lone sequence's tiles are all split or all whole.
-    slots = access.split.slots
-    return let("most_items", select(queries.batch == 1, maximum(tiles, slots), tiles + slots))
+    tiles = queries.batch * divide_up(queries.each * spec.group, tiling.tile_rows)
+    if queries.listed:
+        tiles = select(queries.ragged, divide(queries.tokens * spec.group, tiling.tile_rows) + queries.batch, tiles)
+    items = cast(tiles * spec.kv_heads, "int64")
+    if access.split:
+        items *= cast(clamp(divide(access.keys.capacity, access.split.least_keys), 1, MAX_PARTITIONS_OF_TILE), "int64")
+    return let("blocks", cast(clamp(items, 1, cast(access.units * tiling.resident, "int64")), "int32"))
 
 
-@dataclass(frozen=True)
-class _Sequence:
-    queries: Extent
-    keys: Extent
-    tiles: Expr  # under each KV head
-    tile_keys: Expr  # a bound on the keys that one of them sees
+class Dealer(Protocol):
+    def next_item(self, item: Expr, more: Expr) -> Expr:
+        """`more` is the same in all blocks: whether there may be more items than blocks."""
+
+    def ran_out(self, item: Expr, items: Expr) -> None:
+        """This block was dealt `item`, but there are only so many."""
+
+
+class Strides:
+    def __init__(self, place: Place) -> None:
+        self._blocks = place.blocks
+
+    def next_item(self, item: Expr, more: Expr) -> Expr:
+        return item + self._blocks
+
+    def ran_out(self, item: Expr, items: Expr) -> None:
+        pass
+
+
+class _Found:
+    """Where an item lies, once that is known."""
+
+    def __init__(self) -> None:
+        self.exists = Cell("exists", False)
+        self.sequence, self.number = Cell("sequence", 0), Cell("number", 0)  # its tile's, among the sequence's
+        self.partition, self.partitions, self.first_slot = Cell("partition", 0), Cell("partitions", 1), Cell("slot", 0)
+        self.items = Cell("items", 0)  # in the call, if the item does not exist
 
 
 class Schedule:
-    def __init__(self, access: Access, dialect: Dialect, place: Place, tile_rows: int, bound: Expr) -> None:
-        self._access, self._dialect, self._place, self._tile_rows, self._bound = (
-            access,
-            dialect,
-            place,
-            tile_rows,
-            bound,
-        )
+    def __init__(self, access: Access, tiling: Tiling, dialect: Dialect, place: Place) -> None:
+        self._access, self._dialect, self._place, self._tile_rows = access, dialect, place, tiling.tile_rows
         self._lane = let("lane", remainder(place.thread, dialect.lanes))
-        batch = access.queries.batch
-        work, broken = Cell("work", 0, "int64"), Cell("broken", False)
-        with stride_loop("sequence", self._lane, batch, dialect.lanes, unroll=2) as index:
-            sequence = self._read(index)
-            work.value += cast(sequence.tiles, "int64") * cast(sequence.tile_keys, "int64")
-            broken.value = any_of(broken.value, sequence.queries.bad)
-        #: With q_indptr out of order no row has an owner, and no tile is handed out.
-        self.broken = access.queries.indptr is not None and let("broken", dialect.lane_any(broken.value))
-        if split := access.split:
-            keys = cast(maximum(dialect.lane_sum(work.value), 1), "float32") * float(access.spec.kv_heads)
-            # The quarter lets an exact share round down to itself, and is too little to add a partition overall.
-            wanted = (cast(split.slots, "float32") + 0.25) / keys
-            self._partitions_per_key = let("per_key", minimum(wanted, 1.0001 / cast(split.least_keys, "float32")))
+        self._survey = Survey.take(access, dialect, tiling.tile_rows, self._lane)
+        self._division = Division(access, tiling, self._survey)
+        self.broken = self._survey.broken
+        self._more = Cell("more", True)
+        # The search only moves forward, a lane per sequence: the first of those sequences, and what lies before it.
+        self._cursor = Cell("cursor", select(self.broken, access.queries.batch, 0))
+        self._items_before, self._slots_before = Cell("items_before", 0), Cell("slots_before", 0)
 
-    def _read(self, index: Expr) -> _Sequence:
-        access = self._access
-        queries, keys = access.queries.extent(index), access.keys.extent(index)
-        tile_keys = keys.length
-        if access.window is not None:
-            reach = minimum(access.window, keys.length >> (0 if access.spec.causal else 1))
-            sinks = 0 if access.sink_tokens is None else minimum(access.sink_tokens, keys.length - reach)
-            tile_keys = minimum(keys.length, (reach if access.spec.causal else 2 * reach) + sinks)
-        tiles = let("tiles", divide_up(queries.length * access.spec.group, self._tile_rows))
-        return _Sequence(queries, keys, tiles, let("tile_keys", tile_keys))
-
-    def _partitions(self, sequence: _Sequence) -> Expr:
-        if self._access.split is None:
-            return 1
-        wanted = cast(cast(sequence.tile_keys, "float32") * self._partitions_per_key, "int32")
-        return let("partitions", clamp(wanted, 1, MAX_PARTITIONS_OF_TILE))
+    @property
+    def more(self) -> Expr:
+        return self._more.value
 
     @contextmanager
-    def tiles(self) -> Iterator[Tile]:
+    def tiles(self, dealer: Dealer) -> Iterator[Tile]:
         """A loop over this block's tiles."""
-        dialect, lane, batch = self._dialect, self._lane, self._access.queries.batch
-        item = Cell("item", self._place.block)
-        # The search only moves forward, a lane per sequence: the first of those sequences, and what lies before it.
-        cursor = Cell("cursor", select(self.broken, batch, 0))
-        items_before, slots_before = Cell("items_before", 0), Cell("slots_before", 0)
-        with repeat_while(all_of(item.value < self._bound, cursor.value < batch)):
-            sequence = self._read(let("index", minimum(cursor.value + lane, batch - 1)))
-            partitions = self._partitions(sequence)
-            items = let(
-                "items",
-                select(cursor.value + lane < batch, sequence.tiles * self._access.spec.kv_heads * partitions, 0),
-            )
-            slots = let("slots", select(partitions > 1, items, 0))
-            items_through = let("items_through", items_before.value + dialect.lane_prefix(items, lane))
-            slots_through = let("slots_through", slots_before.value + dialect.lane_prefix(slots, lane))
-            items_after = dialect.from_lane(items_through, dialect.lanes - 1)
-            found = let("found", item.value < items_after)
-            with when(negate(found)):
-                cursor.value += dialect.lanes
-                items_before.value = items_after
-                slots_before.value = dialect.from_lane(slots_through, dialect.lanes - 1)
-            with when(found):
-                owner = dialect.first_lane(item.value < items_through)
-                number = let("number", item.value - dialect.from_lane(items_through - items, owner))
-                yield self._tile(
-                    let("sequence", cursor.value + owner), number, dialect.from_lane(slots_through - slots, owner)
-                )
-                item.value += self._place.blocks
+        item, going = Cell("item", self._place.block), Cell("going", True)
+        even = all_of(self._division.even, negate(self.broken))
+        with repeat_while(going.value):
+            found = _Found()
+            if even is not False:
+                with when(even):
+                    self._compute(item.value, found)
+            with when(negate(even)):
+                self._search(item.value, found)
+            with when(negate(found.exists.value)):
+                dealer.ran_out(item.value, found.items.value)
+            with when(found.exists.value):
+                yield self._tile(found)
+                item.value = dealer.next_item(item.value, self.more)
+            going.value = all_of(found.exists.value, self.more)
 
-    def _tile(self, index: Expr, item: Expr, first_slot: Expr) -> Tile:
-        sequence, kv_heads = self._read(index), self._access.spec.kv_heads
-        partitions = self._partitions(sequence)
-        tile = let("tile", divide(item, partitions))
-        partition = Partition(
-            let("partition", item - tile * partitions), partitions, let("first_slot", first_slot + tile * partitions)
+    def _compute(self, item: Expr, found: _Found) -> None:
+        survey, partitions, heads = self._survey, self._division.even_partitions, self._access.spec.kv_heads
+        found.items.value = survey.tiles * partitions
+        found.exists.value, self._more.value = item < found.items.value, found.items.value > self._place.blocks
+        tile = quotient(item, partitions)
+        found.partitions.value, found.first_slot.value = partitions, tile * partitions
+        found.partition.value = item - found.first_slot.value
+        with when(found.exists.value):
+            found.sequence.value, own_tile = self._interleaved(let("turn", divide(tile, heads)))
+            found.number.value = own_tile * heads + remainder(tile, heads)
+
+    def _interleaved(self, turn: Expr) -> tuple[Expr, Expr]:
+        """The sequence, and the tile within it. As many sequences as fit the cache go together, longest tiles first."""
+        access, spec, tiles = self._access, self._access.spec, self._survey.most_tiles
+        if is_constant(tiles) or not spec.causal:
+            sequence = quotient(turn, tiles)
+            return sequence, turn - sequence * tiles
+        cached_keys = CACHED_BYTES / (spec.kv_heads * (spec.head_dim + spec.v_dim) * item_bytes(spec.kv_dtype))
+        together = cast(cached_keys / (cast(self._survey.longest, "float32") + 1.0), "int32")
+        together = let("together", clamp(together, 1, access.queries.batch))
+        first = let("first_sequence", quotient(turn, together * tiles) * together)
+        within, count = (
+            let("within", turn - first * tiles),
+            let("count", minimum(together, access.queries.batch - first)),
         )
-        first_row = let("first_row", (sequence.tiles - 1 - divide(tile, kv_heads)) * self._tile_rows)
-        kv_head = let("kv_head", remainder(tile, kv_heads))
+        tile = quotient(within, count)
+        return first + within - tile * count, tile
+
+    def _search(self, item: Expr, found: _Found) -> None:
+        dialect, lane, batch, cursor = self._dialect, self._lane, self._access.queries.batch, self._cursor
+        with repeat_while(all_of(negate(found.exists.value), cursor.value < batch)):
+            index = let("index", cursor.value + lane)
+            sequence = Sequence.read(self._access, self._tile_rows, let("index", minimum(index, batch - 1)))
+            partitions = self._division.partitions(sequence)
+            items = let("items", select(index < batch, sequence.tiles * self._access.spec.kv_heads * partitions, 0))
+            slots = let("slots", select(partitions > 1, items, 0))
+            items_through = let("items_through", self._items_before.value + dialect.lane_prefix(items, lane))
+            items_after = dialect.from_lane(items_through, dialect.lanes - 1)
+            self._more.value = any_of(batch > dialect.lanes, items_after > self._place.blocks)
+            found.exists.value = item < items_after
+            with when(negate(found.exists.value)):
+                cursor.value += dialect.lanes
+                self._items_before.value = items_after
+                self._slots_before.value += dialect.lane_sum(slots)
+            with when(found.exists.value):
+                owner = dialect.first_lane(item < items_through)
+                number = let("number", item - dialect.from_lane(items_through - items, owner))
+                count = found.partitions.value = dialect.from_lane(partitions, owner)
+                found.sequence.value, found.number.value = cursor.value + owner, divide(number, count)
+                found.partition.value = number - found.number.value * count
+                earlier = self._slots_before.value + dialect.lane_sum(select(lane < owner, slots, 0))
+                found.first_slot.value = earlier + found.number.value * count
+        found.items.value = self._items_before.value
+
+    def _tile(self, found: _Found) -> Tile:
+        index, number, kv_heads = let("sequence", found.sequence.value), found.number.value, self._access.spec.kv_heads
+        sequence = Sequence.read(self._access, self._tile_rows, index)
+        whole = is_constant(sequence.tiles) and sequence.tiles == 1
+        first_row = 0 if whole else let("first_row", (sequence.tiles - 1 - divide(number, kv_heads)) * self._tile_rows)
+        partition = Partition(found.partition.value, found.partitions.value, found.first_slot.value)
+        kv_head = let("kv_head", remainder(number, kv_heads))
         return Tile(
             self._access, index, (sequence.queries, sequence.keys), kv_head, first_row, self._tile_rows, partition
         )

@@ -44,7 +44,7 @@ class Scorer:
         row, slopes = self._tile.row(index), self._access.alibi_slopes
         position = let("position", row.position)
         slope = slopes and let("slope", slopes.at(self._dialect, row.head) * LOG2_E)
-        return ScoredRow(row, span_of(self._access, self._tile.keys.length, position, position), slope)
+        return ScoredRow(row, span_of(self._access, self._tile.keys, position, position), slope)
 
     def score(self, product: Expr, row: ScoredRow, key: Expr, offset: Expr = 0) -> Expr:
         """For the key at `key + offset`. With the run-time part apart, neighbouring keys share one conversion."""

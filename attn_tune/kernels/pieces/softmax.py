@@ -1,7 +1,7 @@
 """The online softmax, in base 2.
 
 A row's state is a reference score `top`, the `total` of exp2(score - top) over the keys so far, and the sums of the
-values under the same weights. Before the first visible key `top` is a true -inf, so no finite stand-in can show through.
+values under the same weights. Before the first visible key `top` is a true -inf, so no finite stand-in shows through.
 """
 
 import operator

@@ -15,6 +15,7 @@ from attn_tune.kernels.emit import (
     select,
 )
 from attn_tune.kernels.pieces.access import Access
+from attn_tune.kernels.pieces.queries import Extent
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,12 @@ class Span:
         return select(any_of(key < self.sink_end, self.end <= self.sink_end), minimum(key, self.sink_end - 1), inside)
 
 
-def span_of(access: Access, kv_len: Expr, earliest: Expr, latest: Expr) -> Span:
-    """What the queries at positions `earliest` to `latest` see between them; with the two swapped, what all of them see."""
-    reach = let("reach", clamp(latest + 1, 0, kv_len)) if access.spec.causal else kv_len
+def span_of(access: Access, keys: Extent, earliest: Expr, latest: Expr) -> Span:
+    """What any of the queries at positions `earliest` to `latest` sees; with the two swapped, what all of them see."""
+    kv_len = keys.length
+    reach = let("reach", clamp(latest + 1, 0, kv_len)) if access.spec.causal and not access.spec.decode else kv_len
     if access.window is None:
-        return Span(None, reach, None)
+        return Span(keys.first, reach, None)
     end = reach if access.spec.causal else let("end", clamp(latest + access.window, 0, kv_len))
     sink_end = None if access.sink_tokens is None else let("sink_end", minimum(access.sink_tokens, reach))
     return Span(let("first", maximum(earliest + 1 - access.window, 0)), end, sink_end)

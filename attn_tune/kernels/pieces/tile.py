@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from attn_tune.kernels.emit import Expr, all_of, any_of, below, divide, let, minimum, negate, select
+from attn_tune.kernels.emit import Expr, all_of, any_of, below, divide, is_constant, let, minimum, negate, select
 from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.queries import Extent
 from attn_tune.kernels.pieces.span import Span, Steps, span_of
@@ -58,16 +58,17 @@ class Tile:
         """Rows past the tile's last repeat it, so that their addresses are valid."""
         group = self.access.spec.group
         packed = let("packed", self.first_row + minimum(row, self.rows - 1))
-        token = let("token", divide(packed, group))
+        one_query = is_constant(self.queries.length) and self.queries.length == 1
+        token = 0 if one_query else let("token", divide(packed, group))
         head = let("head", self.kv_head * group + (packed - token * group))
         position = token + (self.keys.length - self.queries.length)
         return Row(token, head, position, (*self.access.queries.index(self.sequence, self.queries, token), head))
 
     def seen_by_any(self, row: Expr, count: int) -> Span:
-        return span_of(self.access, self.keys.length, self.row(row).position, self.row(row + count - 1).position)
+        return span_of(self.access, self.keys, self.row(row).position, self.row(row + count - 1).position)
 
     def seen_by_all(self, row: Expr, count: int) -> Span:
-        return span_of(self.access, self.keys.length, self.row(row + count - 1).position, self.row(row).position)
+        return span_of(self.access, self.keys, self.row(row + count - 1).position, self.row(row).position)
 
     def steps(self, keys: int) -> tuple[Steps, Expr, Expr]:
         """The tile's keys in steps of `keys`, with the first step of this partition and the first of the next."""
@@ -78,7 +79,7 @@ class Tile:
         return steps, first, end
 
     def look_up(self, key: Expr, wanted: Expr = True) -> list[Expr]:
-        return self.access.keys.look_up(self.sequence, self.keys, key, wanted)
+        return self.access.keys.look_up(self.keys, key, wanted)
 
     def locate(self, key: Expr, entry: list[Expr]) -> tuple[Expr, Expr, Expr]:
         """The offsets of a key's rows in k and v, and whether its page-table entry was bad."""

@@ -54,7 +54,7 @@ def emit_paged_decode(tiling: Tiling, dialect: Dialect) -> None:
     access = Access(
         spec,
         Queries(batch, batch),
-        PagedKeys(spec.page_size, given.sizes["pages"], table, listed, listed, length, indptr),
+        PagedKeys(spec.page_size, given.sizes["pages"], table, listed, length, indptr),
         given.memories["q"],
         k,
         replace(k, base=side_stride),

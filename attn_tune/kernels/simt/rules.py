@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from attn_tune.kernels.family import mean_rows, most_rows, power_of_two
-from attn_tune.kernels.gpu_rules import GpuTiling
+from attn_tune.kernels.gpu_rules import UNIT_REGISTERS, GpuTiling
 from attn_tune.problem.dtypes import item_bytes
 from attn_tune.problem.spec import ALIGNMENT_BYTES, Spec
 from attn_tune.problem.workload import Shape
 from attn_tune.space.device import Device
 
-MAX_THREADS, MAX_VALUE_REGISTERS, REGISTERS_PER_BLOCK = 1024, 208, 65536
+MAX_THREADS, MAX_VALUE_REGISTERS, OTHER_REGISTERS = 1024, 208, 56
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ class SimtTiling(GpuTiling):
             "rows": rows,
             "row_groups": min(wanted_rows // rows, 128 // threads_per_row, 16),
             "keys": 4 if width <= 256 and spec.aligned and not spec.rotary_dim else 2,
-            "partitions": 4,
+            "blocks": 3,
+            "partitions": 8,
             "partition_keys": 64,
         }
 
@@ -70,6 +71,10 @@ class SimtTiling(GpuTiling):
         return int(self.rows * (columns + self.keys) + self.keys * loaded)
 
     @property
+    def registers(self) -> int:
+        return self.value_registers + OTHER_REGISTERS
+
+    @property
     def fits(self) -> bool:
         vector_bytes = self.vector * item_bytes(self.spec.kv_dtype)
         return (
@@ -79,7 +84,7 @@ class SimtTiling(GpuTiling):
             and self.threads % (self.threads_per_row * self.row_groups) == 0
             and 8 % self.vector == 0
             and (self.vector == 1 or (self.spec.aligned and 4 <= vector_bytes <= ALIGNMENT_BYTES))
-            and self.value_registers <= min(MAX_VALUE_REGISTERS, REGISTERS_PER_BLOCK // self.threads - 32)
+            and self.value_registers <= min(MAX_VALUE_REGISTERS, UNIT_REGISTERS // self.threads - 32)
             and self.shared_bytes <= self.device.shared_bytes
         )
 

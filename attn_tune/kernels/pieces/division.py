@@ -1,0 +1,147 @@
+"""How many partitions each sequence gets. It is decided on the device, by total keys, with no planning step.
+
+Every warp surveys all the lengths and so reaches the same decision. A call whose tiles fit the device at once gets as
+many partitions as fill it. A larger one gets many small ones, so that the last to finish costs little. Either way a
+sequence's share follows its keys: one long sequence among short ones is spread over the whole device.
+"""
+
+from dataclasses import dataclass
+
+from attn_tune.kernels.dialects.dialect import Dialect
+from attn_tune.kernels.emit import (
+    Cell,
+    Expr,
+    all_of,
+    any_of,
+    cast,
+    clamp,
+    divide,
+    divide_up,
+    is_constant,
+    let,
+    maximum,
+    minimum,
+    select,
+    stride_loop,
+    when,
+)
+from attn_tune.kernels.family import MAX_PARTITIONS_OF_TILE, Tiling
+from attn_tune.kernels.pieces.access import Access
+from attn_tune.kernels.pieces.queries import Extent
+
+FULL = 0.85  # of the blocks aimed for, enough to call the device filled
+EVEN = 1.125  # the longest sequence over the mean, up to which all are treated alike
+MANY_WAVES = 0.25  # then a partition's start-up is not hidden by idle units, so it must be this much less frequent
+MOST_EVEN_ITEMS = 2**20  # below it `quotient` is exact
+READS_AT_ONCE = 4
+LOW_BITS = 24
+
+
+def _real(value: Expr) -> Expr:
+    return cast(value, "float32")
+
+
+def quotient(value: Expr, by: Expr) -> Expr:
+    """value // by through a reciprocal, in a fifth of the instructions."""
+    return let("quotient", divide(value, by) if is_constant(by) else cast((_real(value) + 0.5) / _real(by), "int32"))
+
+
+@dataclass(frozen=True)
+class Sequence:
+    queries: Extent
+    keys: Extent
+    tiles: Expr  # under each KV head
+    tile_keys: Expr  # a bound on the keys that one of them sees
+
+    @classmethod
+    def read(cls, access: Access, tile_rows: int, index: Expr) -> "Sequence":
+        queries, keys = access.queries.extent(index), access.keys.extent(index)
+        tile_keys = keys.length if keys.first is None else keys.length - keys.first
+        if access.window is not None:
+            reach = minimum(access.window, keys.length >> (0 if access.spec.causal else 1))
+            sinks = 0 if access.sink_tokens is None else minimum(access.sink_tokens, keys.length - reach)
+            tile_keys = minimum(keys.length, (reach if access.spec.causal else 2 * reach) + sinks)
+        tiles = divide_up(queries.length * access.spec.group, tile_rows)
+        if served := access.served_q_lens:
+            tiles = select(all_of(queries.length >= served[0], queries.length <= served[1]), tiles, 0)
+        return cls(queries, keys, let("tiles", tiles), let("tile_keys", tile_keys))
+
+
+@dataclass(frozen=True)
+class Survey:
+    work: Expr  # keys times tiles over the whole call, as a float
+    longest: Expr  # of the tiles' keys
+    most_tiles: Expr  # of a sequence under one KV head
+    tiles: Expr  # in the whole call
+    alike: Expr  # all sequences have the same number of tiles
+    broken: Expr  # q_indptr is out of order, so no row has an owner
+
+    @classmethod
+    def take(cls, access: Access, dialect: Dialect, tile_rows: int, lane: Expr) -> "Survey":
+        queries, lanes, heads = access.queries, dialect.lanes, access.spec.kv_heads
+        work, broken = Cell("work", 0, "int64"), Cell("broken", False)
+        longest, most_tiles, tiles = Cell("longest", 0), Cell("most_tiles", 0), Cell("tiles", 0)
+
+        def add(*indices: Expr) -> None:
+            sequences = [Sequence.read(access, tile_rows, let("index", minimum(i, queries.batch - 1))) for i in indices]
+            for index, sequence in zip(indices, sequences, strict=True):
+                own = let("own_tiles", select(index < queries.batch, sequence.tiles, 0))
+                work.value += cast(own, "int64") * cast(sequence.tile_keys, "int64")
+                longest.value = maximum(longest.value, select(own > 0, sequence.tile_keys, 0))
+                most_tiles.value, tiles.value = maximum(most_tiles.value, own), tiles.value + own
+                broken.value = any_of(broken.value, sequence.queries.bad)
+
+        with when(not queries.listed or queries.batch > 0):
+            add(lane)
+        with stride_loop("first", lanes, queries.batch, READS_AT_ONCE * lanes) as first:
+            add(*(first + lane + i * lanes for i in range(READS_AT_ONCE)))
+        low, high = (dialect.lane_sum(cast(x, "int32")) for x in (work.value & 2**LOW_BITS - 1, work.value >> LOW_BITS))
+        total = let("work", maximum(_real(high) * 2.0**LOW_BITS + _real(low), 1.0) * float(heads))
+        most_keys = dialect.lane_max(longest.value)
+        if not queries.listed and access.served_q_lens is None:
+            each = let("tiles_each", divide_up(queries.each * access.spec.group, tile_rows))
+            return cls(total, most_keys, each, let("tiles", queries.batch * each * heads), True, False)
+        each, every = dialect.lane_max(most_tiles.value), dialect.lane_sum(tiles.value)
+        alike = cast(each, "int64") * cast(queries.batch, "int64") == cast(every, "int64")
+        return cls(total, most_keys, each, let("tiles", every * heads), alike, dialect.lane_any(broken.value))
+
+
+class Division:
+    """If the call is `even`, every tile has `even_partitions`, and a block finds its own by arithmetic alone."""
+
+    def __init__(self, access: Access, tiling: Tiling, survey: Survey) -> None:
+        self._access, split, tiles = access, access.split, survey.tiles
+        self.even_partitions: Expr = 1
+        balanced: Expr = not access.spec.batch_invariant
+        if split and not access.spec.batch_invariant:
+            wave = let("wave", minimum(access.units * tiling.resident, split.slots))
+            aim = let("aim", minimum(access.units * split.blocks, wave))
+            one_wave = let("one_wave", tiles <= wave)
+            most_per_key = let("most_per_key", select(one_wave, 1.0001, MANY_WAVES * 1.0001) / _real(split.least_keys))
+            aimed, filling, many = (quotient(x, maximum(tiles, 1)) for x in (aim, wave, split.slots))
+            wanted = select(_real(filling * tiles) >= FULL * _real(access.units), filling, many)
+            wanted = select(_real(aimed * tiles) >= FULL * _real(aim), aimed, wanted)
+            affordable = cast(_real(survey.longest) * most_per_key, "int32")
+            self.even_partitions = let("even_partitions", clamp(minimum(wanted, affordable), 1, MAX_PARTITIONS_OF_TILE))
+            # Short sequences stay whole and take places in the wave too. The quarter lets an exact share round down to
+            # itself, and is too little to add a partition overall.
+            slots = _real(select(one_wave, wave - (tiles >> 1), split.slots)) + 0.25
+            self._per_key = let("per_key", minimum(slots / survey.work, most_per_key))
+            balanced = any_of(
+                _real(survey.longest) * _real(tiles) <= EVEN * survey.work,
+                _real(survey.longest) * self._per_key < _real(self.even_partitions + 1),
+            )
+        few = tiles < MOST_EVEN_ITEMS - (split.slots if split else 0)
+        self.even = let("even", all_of(survey.alike, balanced, few))
+
+    def partitions(self, sequence: Sequence) -> Expr:
+        """In a call that is not even."""
+        spec, split = self._access.spec, self._access.split
+        if split is None:
+            return 1
+        if spec.batch_invariant:
+            room = divide(split.slots_each, maximum(sequence.tiles, 1) * spec.kv_heads)
+            wanted = minimum(room, divide(sequence.tile_keys, split.least_keys))
+        else:
+            wanted = cast(_real(sequence.tile_keys) * self._per_key, "int32")
+        return let("partitions", clamp(wanted, 1, MAX_PARTITIONS_OF_TILE))
