@@ -157,17 +157,18 @@ class _Builder(ms.builder.PyBuilder):
 
 @derived_object
 class _Runner(ms.runner.PyRunner):
-    def __init__(self, spaces: Sequence[_Space], lab: Lab) -> None:
-        self._spaces, self._lab = spaces, lab
+    def __init__(self, spaces: Sequence[_Space], lab: Lab, faults: list[BaseException]) -> None:
+        self._spaces, self._lab, self._faults = spaces, lab, faults
 
     def run(self, inputs: Any) -> list[ms.runner.RunnerFuture]:
         named = [[int(number) for number in x.artifact_path.split()] for x in inputs]
         jobs = [(self._spaces[task].task, self._spaces[task].configs[index]) for task, index in named]
-        return [_future(pending) for pending in self._lab.measure(jobs)]
+        return [_future(pending, self._faults) for pending in self._lab.measure(jobs)]
 
 
-def _future(pending: Pending) -> ms.runner.RunnerFuture:
+def _future(pending: Pending, faults: list[BaseException]) -> ms.runner.RunnerFuture:
     def result() -> ms.runner.RunnerResult:
+        faults.extend(filter(None, [pending.exception()]))
         trial: Trial | None = pending.result()
         if trial is None or trial.time_us is None:
             return ms.runner.RunnerResult(None, trial.status if trial else "out of time")
@@ -181,9 +182,8 @@ def evolve(tasks: Sequence[tuple[Task, list[Config]]], lab: Lab, batch: int, see
     spaces, rng = [_Space(number, *task) for number, task in enumerate(tasks)], random.Random(seed)
     logger = logging.getLogger(f"{__name__}.tasks")
     logger.disabled = True
-    construct = tvm.get_global_func(
-        "s_tir.meta_schedule.TuneContext"
-    )  # the Python class takes 20 s to import its rules
+    # The Python class takes 20 s to import its rules.
+    construct = tvm.get_global_func("s_tir.meta_schedule.TuneContext")
 
     def context(number: int, space: _Space) -> Any:
         design = ms.space_generator.ScheduleFn(space.decide, [], [], {_Mutator(space, rng): 1.0})
@@ -196,6 +196,7 @@ def evolve(tasks: Sequence[tuple[Task, list[Config]]], lab: Lab, batch: int, see
         num_warmup_samples=WARM_UP_SAMPLES,
         early_stopping_rounds=8,
     )
+    faults: list[BaseException] = []  # the lab's, such as a full disk; TVM would pass on only their text
     callers_state = np.random.get_state()
     np.random.seed(seed)  # the cost model draws its first scores from NumPy's global generator
     try:
@@ -206,10 +207,14 @@ def evolve(tasks: Sequence[tuple[Task, list[Config]]], lab: Lab, batch: int, see
             max_trials_per_task=UNLIMITED,
             num_trials_per_iter=batch,
             builder=_Builder(),
-            runner=_Runner(spaces, lab),
+            runner=_Runner(spaces, lab, faults),
             measure_callbacks=[ms.measure_callback.AddToDatabase(), ms.measure_callback.UpdateCostModel()],
             database=ms.database.MemoryDatabase(),
             cost_model=cost_model,
         )
+    except RuntimeError:
+        if faults:
+            raise faults[0] from None
+        raise
     finally:
         np.random.set_state(callers_state)

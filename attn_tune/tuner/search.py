@@ -25,6 +25,7 @@ from attn_tune.store.results import shipped_results
 from attn_tune.targets import open_target
 from attn_tune.targets.compiling import fingerprint
 from attn_tune.tuner.finals import hold_final
+from attn_tune.tuner.interrupts import keeping_interrupts
 from attn_tune.tuner.lab import Lab
 from attn_tune.tuner.progress import Display
 from attn_tune.tuner.task import Task
@@ -57,13 +58,16 @@ def search(
     if workloads is None:
         workloads, minutes = default_workloads(place.is_host), DEFAULT_SET_MINUTES if minutes is None else minutes
     end = math.inf if minutes is None else start + 60 * finite("minutes", minutes, positive=True)
-    wanted = list({workload.key: workload for workload in as_workloads(workloads)}.values())
+    wanted = list({part.key: part for given in as_workloads(workloads) for part in given.without_sharing()}.values())
     device, spaces = place.device, _spaces(space, place.device)
     for workload in wanted:
+        if workload.spec.batch_invariant:
+            raise InputError(f"{workload.name} is batch_invariant, which fixes its config: there is nothing to tune")
         check_timeable(workload, place)
     peaks, version, left = place.peaks(), fingerprint(device.target), len(wanted)
 
     with (
+        keeping_interrupts(),
         Database.writing(database_path(None if db is None else as_path("db", db))) as database,
         Display(progress) as display,
         Lab(place, peaks, database, display.refresh_task) as lab,
