@@ -17,6 +17,7 @@ from attn_tune.runtime.bundle import MANIFEST, described
 from attn_tune.runtime.table import Table
 from attn_tune.space.device import Device
 from attn_tune.store.atomic import write_atomically
+from attn_tune.store.cache import KernelCache
 from attn_tune.store.results import Result, results_document
 from attn_tune.targets.binary import Binary
 from attn_tune.targets.compiling import fingerprint, symbol_of
@@ -36,6 +37,8 @@ def export(folder: Path, form: str, specs: Iterable[Spec], known: Table) -> list
         return _write(folder, {TABLE: _encoded(document)})
     with Builders(device) as builders:
         binaries = [build.result() for build in [builders.build(program) for program in programs]]
+    for binary in binaries:
+        KernelCache().put(binary)
     document |= _kernels(device, document["table"], results, programs)
     if form == "source":
         sources = {f"{binary.symbol}.{SOURCE_SUFFIXES[device.target]}": binary.source.encode() for binary in binaries}
