@@ -195,5 +195,9 @@ def _shape(spec: Spec, tensors: Tensors, settings: Settings, window: int | None)
         (batch,), csr = shape_of("kv_lens", tensors["kv_lens"], "batch"), spec.page_list == "csr"
         listed = shape_of("page_table", tensors["page_table"], "listed pages" if csr else "batch, max_pages")[-1]
         capacity = (listed // max(batch, 1) if csr else listed) * spec.page_size
+        if "q_indptr" not in tensors and queries != batch:
+            raise InputError(
+                f"q_indptr is needed unless each sequence has one query, but q has {queries} and kv_lens has {batch}"
+            )
         max_q_len = max_q_len if "q_indptr" in tensors else 1
     return Shape(batch, queries, min(capacity, max_kv_len or capacity, window or capacity), max_q_len)
