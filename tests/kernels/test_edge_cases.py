@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from places import CASES, EACH_FAMILY, changed, on
 
+from attn_tune.problem.checker import Checker
 from attn_tune.problem.dtypes import CACHE_FLOATS, FP8
 from attn_tune.problem.inputs import JUNK_PAGE, make_inputs, with_needles
 
@@ -84,6 +85,14 @@ def test_partitions(place, partitions):
 def test_partitions_with_no_key(place):
     """A partition takes whole steps of keys, so here most get none."""
     place.with_knobs(partitions=16, partition_keys=1).check_workload(changed("decode", [(1, 40), (1, 7)]))
+
+
+def test_partitions_that_every_warp_stores(place):
+    """Run many times, since a merge that starts before one warp has stored is wrong under only some schedules."""
+    call = make_inputs(changed("empty-sequences", [(8, 260)]))
+    checker, split = Checker(call), place.with_knobs(partitions=8, partition_keys=64)
+    for _ in range(12):
+        checker.check(*split.run(call))
 
 
 def test_more_tiles_than_blocks(place):
