@@ -1,5 +1,6 @@
 import hashlib
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -57,6 +58,16 @@ def test_it_appends_and_merges(bundle):
     out, lse = run(calls, inputs(DECODE), return_lse=True)
     merged, doubled = calls.merge_states([out, out], [lse, lse])
     Checker(inputs(DECODE)).check(merged, doubled - np.log(2))
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="linking needs a C compiler")
+def test_it_holds_every_launch_of_a_call(tmp_path, monkeypatch):
+    monkeypatch.setattr("attn_tune.export.contents.QUERIES_EACH", (1,))
+    shared = workload((1, 300), (1, 41), name="shared", shared_prefix=32)
+    invariant = workload((1, 300), (40, 60), name="invariant", causal=True, batch_invariant=True)
+    cli("export", "--target", "cpu", "--workloads", workload_file(tmp_path, shared, invariant), "-o", tmp_path)
+    for case in shared, invariant:
+        Checker(inputs(case)).check(run(at.load(tmp_path), inputs(case)))
 
 
 def test_a_spec_that_it_lacks_is_named_with_those_that_it_has(bundle):

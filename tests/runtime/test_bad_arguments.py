@@ -53,6 +53,8 @@ BAD_DENSE = [
     ({"mask": np.ones((3, 20), np.int32)}, ["mask", "int32", "bool"]),
     ({"mask": np.ones((3, 21), bool)}, ["mask", "[3, 21]", "broadcasts", "kv_len = 20"]),
     ({"k_scale": 2.0}, ["k_scale", "float8_e4m3fn"]),
+    ({"shared_prefix": 16}, ["shared_prefix", "paged_attention"]),
+    ({"batch_invariant": "yes"}, ["batch_invariant is 'yes'", "true or false"]),
     ({"stream": 1}, ["stream", "CPU"]),
     ({"out": Q[:1].copy()}, ["out ", "[1, 3, 4, 64]", "batch = 2"]),
     ({"out": Q.astype(np.float32)}, ["out is float32", "must be float16"]),
@@ -74,6 +76,10 @@ BAD_PAGED = [
     ({"q_indptr": np.array([0, 1])}, ["q_indptr", "[2]", "[batch + 1]"]),
     ({"kv_layout": "nhd"}, ["kv_layout 'nhd'", "NHD, HND"]),
     ({"kv_ends": LENGTHS}, ["kv_ends", "dense"]),
+    ({"shared_prefix": -16}, ["shared_prefix is -16", "from 0"]),
+    ({"shared_prefix": [16]}, ["shared_prefix", "list"]),
+    ({"shared_prefix": LENGTHS}, ["shared_prefix", "[2]", "prefix_indptr"]),
+    ({"prefix_indptr": LENGTHS}, ["prefix_indptr", "shared_prefix"]),
     ({"kv_indptr": LENGTHS}, ["unknown option 'kv_indptr'"]),
 ]
 BAD_INDICES = [

@@ -132,6 +132,7 @@ def test_with_no_time_left_only_the_default_is_measured(tmp_path):
         ({"seed": -1}, "seed is -1"),
         ({"space": "absent.toml"}, "cannot read absent.toml"),
         ({"space": 3}, "space is 3"),
+        ({"workloads": [workload((1, 5), batch_invariant=True)]}, "nothing to tune"),
         ({"workloads": [workload((0, 5))]}, "no queries"),
         ({"workloads": [DECODE, workload((1, 2**26), q_heads=1024, kv_heads=1024)]}, "GB free"),
     ],
