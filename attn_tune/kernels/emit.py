@@ -194,6 +194,13 @@ def when(condition: Expr) -> Iterator[None]:
 
 
 @contextmanager
+def either(condition: Expr) -> Iterator[tuple[Callable[[], Any], Callable[[], Any]]]:
+    """One if with an else. Gives the two branches, to be entered in turn."""
+    with T.If(as_expr(condition)):
+        yield T.Then, T.Else
+
+
+@contextmanager
 def loop(name: str, count: Expr, unroll: int | None = None) -> Iterator[Expr]:
     """0 to count - 1. `unroll=1` forbids unrolling; None leaves it to the compiler."""
     with T.serial(as_expr(count), unroll=False if unroll == 1 else unroll) as index:
@@ -262,6 +269,9 @@ class Local:
 
     def row(self, *index: Expr) -> list[Expr]:
         return [self[(*index, column)] for column in range(self.shape[-1])]
+
+    def elements(self) -> list[Expr]:
+        return [self._buffer[index] for index in range(math.prod(self.shape))]
 
     def fill(self, value: Expr) -> None:
         for index in range(math.prod(self.shape)):

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from attn_tune.errors import AttnTuneError, InputError
 from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Shape
-from attn_tune.space.config import RUN_TIME_KNOBS, Config
+from attn_tune.space.config import MAY_BE_ZERO, RUN_TIME_KNOBS, Config
 from attn_tune.space.device import Device
 from attn_tune.space.search_space import MAX_KNOB_VALUE, SearchSpace, shipped_space
 
@@ -27,8 +27,8 @@ def power_of_two(value: float) -> int:
 
 
 def slot_floats(rows: Any, v_dim: int) -> Any:
-    """The scratch of one partition: each row's sums, then each row's largest score and total weight."""
-    return rows * v_dim + (rows + 1 >> 1) * 4
+    """The scratch of one partition: its sums, and a largest score and a total weight for every four of them."""
+    return rows * (v_dim * 3 // 2)
 
 
 def mean_rows(spec: Spec, shape: Shape) -> float:
@@ -51,6 +51,7 @@ class Tiling(ABC):
     family: ClassVar[str]
     targets: ClassVar[tuple[str, ...]]
     generator: ClassVar[str]  # a module with generate(access, tiling, dialect) -> list[Launch]
+    specialist: ClassVar[bool] = False  # that it cannot serve a call is no news, and no fallback
 
     @classmethod
     def space(cls) -> SearchSpace:
@@ -60,6 +61,11 @@ class Tiling(ABC):
     def refusal(cls, spec: Spec, device: Device) -> str | None:
         """Why the family cannot serve this spec here, if it cannot."""
         return None
+
+    @classmethod
+    def wants(cls, spec: Spec, shape: Shape, device: Device) -> bool:
+        """Whether, without measurements, it should take this call from the families after it."""
+        return True
 
     @classmethod
     @abstractmethod
@@ -116,7 +122,7 @@ class Tiling(ABC):
         """Also for a config from a file, which may hold anything."""
         if config.knobs.keys() != cls.space().knobs.keys() or cls.refusal(spec, device):
             return False
-        if not all(type(x) is int and (name != "partitions") <= x <= MAX_KNOB_VALUE for name, x in config.values):
+        if not all(type(x) is int and (name not in MAY_BE_ZERO) <= x <= MAX_KNOB_VALUE for name, x in config.values):
             return False
         tiling = cls(spec, device, **config.build_knobs)
         return tiling.fits and tiling.allows(config.knobs["partitions"])

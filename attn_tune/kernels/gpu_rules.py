@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from attn_tune.kernels.family import Tiling, ceil_to
 
 MAILBOX_BYTES = 16  # where one thread leaves the outcome of a rendezvous, or the next item, for the others
+LINE_BYTES = 128  # rows in shared memory are whole lines, whose 16-byte chunks are swizzled
 UNIT_REGISTERS, THREAD_REGISTERS = 65536, 255
 RESERVED_BYTES = 1024  # of shared memory, for each block
 MOST_RESIDENT_THREADS = 1024

@@ -42,11 +42,14 @@ def _first_columns(tensor: tvm_ffi.Tensor, width: int) -> tvm_ffi.Tensor:
     return tvm_ffi.from_dlpack(capsule)
 
 
-def run_uploaded(dispatcher: Dispatcher, target: Target, call: Call, tensors: Tensors) -> tuple[np.ndarray, np.ndarray]:
-    """Returns (out, lse). The output and the scratch hold NaN beforehand, and the counters must be zero afterwards."""
+def run_uploaded(
+    dispatcher: Dispatcher, target: Target, call: Call, tensors: Tensors, fresh_scratch: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns (out, lse). The output and a fresh scratch hold NaN beforehand; the counters must be zero afterwards."""
     with target.measuring() as stream:
         target.fill(tensors["out"], NAN_BYTE)
-        target.fill(target.scratch(stream, 1, 1).partials, NAN_BYTE)
+        if fresh_scratch:
+            target.fill(target.scratch(stream, 1, 1).partials, NAN_BYTE)
         out, lse = dispatcher.attend(call.layout, tensors, call.options | {"return_lse": True})
         results = target.download(out), target.download(lse)
         target.fill(lse, NAN_BYTE)  # the next call's may be the same memory
@@ -57,4 +60,9 @@ def run_uploaded(dispatcher: Dispatcher, target: Target, call: Call, tensors: Te
 
 
 def run_call(dispatcher: Dispatcher, target: Target, call: Call) -> tuple[np.ndarray, np.ndarray]:
-    return run_uploaded(dispatcher, target, call, upload(call, target))
+    """Also reads all of a GPU's scratch back, which takes too long for every trial of a search."""
+    results = run_uploaded(dispatcher, target, call, upload(call, target))
+    with target.measuring() as stream:
+        if not target.is_host and (target.download(target.scratch(stream, 1, 1).partials).view(np.int32) != -1).any():
+            raise WrongResultError("the kernel left partial results in its scratch")
+    return results

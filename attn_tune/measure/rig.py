@@ -71,8 +71,11 @@ class Rig:
 
     def check(self, dispatcher: Dispatcher) -> None:
         """Raises WrongResultError."""
-        for checker, tensors in ((self.checker, self.copies[0]), (self._needle_checker, self._needles)):
-            checker.check(*run_uploaded(dispatcher, self.target, self._call, tensors))
+        self.checker.check(*run_uploaded(dispatcher, self.target, self._call, self.copies[0]))
+        # What the first call left in the scratch would spoil the second.
+        self._needle_checker.check(
+            *run_uploaded(dispatcher, self.target, self._call, self._needles, fresh_scratch=False)
+        )
 
     def calls(self, dispatcher: Dispatcher) -> list[Callable[[], object]]:
         """One for each copy of the inputs."""

@@ -64,6 +64,8 @@ class Spec:
             one_of("mask dtype", self.mask, MASK_DTYPES)
         if whole("rotary_dim", self.rotary_dim, 0, self.head_dim) % 2:
             raise InputError(f"rotary_dim is {self.rotary_dim}; it must be even")
+        if self.fp8 and (self.head_dim | self.v_dim) % ALIGNMENT_BYTES:  # then consecutive rows cannot all be
+            object.__setattr__(self, "aligned", False)
         if self.prefix_part is not None:
             one_of("prefix_part", self.prefix_part, ("shared", "own"))
         if self.v_in_k and self.v_dim > self.head_dim:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-from attn_tune.kernels.families import families_for, families_on, is_legal, tiling_of
+from attn_tune.kernels.families import default_config, families_on, is_legal, tiling_of
 from attn_tune.problem.dtypes import item_bytes
 from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Shape
@@ -38,7 +38,7 @@ class Choice:
 
 def refusals(spec: Spec, device: Device) -> str:
     """Why faster families cannot serve the spec, or nothing."""
-    reasons = ((family.family, family.refusal(spec, device)) for family in families_on(device))
+    reasons = ((family.family, family.refusal(spec, device)) for family in families_on(device) if not family.specialist)
     return "; ".join(f"{name} cannot serve it, as {reason}" for name, reason in reasons if reason)
 
 
@@ -47,10 +47,10 @@ def _explained(reason: str, spec: Spec, device: Device) -> str:
 
 
 def default_choice(spec: Spec, shape: Shape, device: Device) -> Choice:
-    family = families_for(spec, device)[0]
+    config = default_config(spec, shape, device)
     why = "batch_invariant fixes the config" if spec.batch_invariant else f"nothing like it was tuned on {device.name}"
-    reason = f"the default of {family.family}: {why}"
-    return Choice(family.default(spec, shape, device), "default", _explained(reason, spec, device))
+    reason = f"the default of {config.family}: {why}"
+    return Choice(config, "default", _explained(reason, spec, device))
 
 
 def _position(spec: Spec, shape: Shape) -> tuple[float, float, float]:

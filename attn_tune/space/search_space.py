@@ -13,6 +13,7 @@ from typing import Any
 from attn_tune.errors import InputError
 from attn_tune.problem.fields import one_of, record, whole
 from attn_tune.problem.files import read_document
+from attn_tune.space.config import MAY_BE_ZERO
 
 MAX_POINTS, MAX_KNOB_VALUE = 2_000_000, 2**20
 
@@ -54,7 +55,9 @@ def _parse(document: Any, known: Mapping[str, SearchSpace]) -> SearchSpace:
         values = given if isinstance(given, list) else [given]
         if not values:
             raise InputError(f"{name} has no values")
-        knobs[name] = tuple(sorted({whole(name, value, int(name != "partitions"), MAX_KNOB_VALUE) for value in values}))
+        knobs[name] = tuple(
+            sorted({whole(name, value, int(name not in MAY_BE_ZERO), MAX_KNOB_VALUE) for value in values})
+        )
     if (points := math.prod(map(len, knobs.values()))) > MAX_POINTS:
         raise InputError(f"the space has {points:,} points; the limit is {MAX_POINTS:,}")
     return SearchSpace(base.family, knobs)

@@ -15,7 +15,7 @@ Replay = Callable[[int], list[float]]  # runs some calls so many times over, and
 
 
 class Scratch(NamedTuple):
-    partials: tvm_ffi.Tensor
+    partials: tvm_ffi.Tensor  # all bits set once; GPU kernels leave them so
     counters: tvm_ffi.Tensor  # zeroed once; kernels leave them zero
 
 
@@ -54,6 +54,7 @@ class Target(ABC):
 
     def new_scratch(self, floats: int, words: int) -> Scratch:
         scratch = Scratch(self.empty((floats,), "float32"), self.empty((words,), "int32"))
+        self.fill(scratch.partials, 0xFF)
         self.fill(scratch.counters, 0)
         return scratch
 

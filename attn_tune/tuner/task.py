@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from attn_tune.kernels.families import families_for
+from attn_tune.kernels.families import default_config, families_for
 from attn_tune.problem.workload import Workload
 from attn_tune.runtime.table import Table
 from attn_tune.space.config import Config
@@ -28,7 +28,7 @@ class Task:
     def __post_init__(self) -> None:
         spec, shape = self.workload.spec, self.workload.shape
         families = families_for(spec, self.device)
-        self.default = families[0].default(spec, shape, self.device)
+        self.default = default_config(spec, shape, self.device)
         self._families = [family for family in families if family.family in self.spaces]
         self._configs: dict[str, list[Config]] = {}
         for family in self._families:

@@ -28,6 +28,7 @@ from attn_tune.kernels.memory import Memory, Table
 from attn_tune.problem.dtypes import FP8, item_bytes
 
 WARP = 32
+EMPTY = 0xFFFFFFFF  # a NaN that is never published
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 PREFETCH_LINES, LINE_WORDS = 2048, 32
 ELEMENTWISE_THREADS, ELEMENTWISE_BLOCKS_PER_UNIT = 256, 8
@@ -47,7 +48,16 @@ def _all_lanes() -> Expr:
     return T.uint32(0xFFFFFFFF)
 
 
-def shuffle_xor(value: Expr, mask: int) -> Expr:
+def peek(memory: Memory, offset: Expr, words: list[Expr]) -> None:
+    """Loads two or four words that another block may be storing, into variables."""
+    ptx(f"ld.relaxed.gpu.global.v{len(words)}.u32", *words, memory.address(offset))
+
+
+def poke(memory: Memory, offset: Expr, words: list[Expr]) -> None:
+    ptx(f"st.relaxed.gpu.global.v{len(words)}.u32", memory.address(offset), *words)
+
+
+def shuffle_xor(value: Expr, mask: Expr) -> Expr:
     return let("other", T.tvm_warp_shuffle_xor(_all_lanes(), value, mask, WARP, WARP))
 
 
@@ -69,6 +79,11 @@ def sync_block() -> None:
 
 def sync_block_any(condition: Expr) -> Expr:
     return let("in_any_thread", T.cuda.syncthreads_or(as_expr(condition))) != 0
+
+
+def fence_for_async_readers() -> None:
+    """Makes this thread's stores to shared memory visible to TMA and wgmma."""
+    ptx("fence.proxy.async.shared::cta")
 
 
 def shared_memory(size: int) -> Memory:
@@ -178,6 +193,13 @@ class CudaDialect(Dialect):
             memory.viewed_as("uint32").store(
                 _in_words(offset, size) + word, words.vector(word, per_store), aligned=True
             )
+
+    def publish(self, memory: Memory, offset: Expr, values: Floats) -> None:
+        poke(
+            memory,
+            offset,
+            [let("word", minimum(bits_as(as_expr(x), "uint32"), cast(EMPTY - 1, "uint32"))) for x in values],
+        )
 
     def pack(self, values: Floats, dtype: str) -> Expr:
         """One 32-bit word."""

@@ -1,23 +1,14 @@
-"""Where a thread stands in an mma block, and where tiles lie in its shared memory.
-
-A row of a tile is whole 128-byte lines. Within a line, 16-byte chunk c of row r lies at c ^ (r % 8), so that the eight
-rows of an ldmatrix fall into different banks.
-"""
+"""Where a thread stands in an mma block, and where tiles lie in its shared memory. Their rows are whole lines."""
 
 from dataclasses import dataclass
 
 from attn_tune.kernels.dialects.cuda import WARP, ptx, shared_address, sync_block, sync_warp
 from attn_tune.kernels.dialects.dialect import Place
 from attn_tune.kernels.emit import Expr, cast, divide, let, remainder
+from attn_tune.kernels.gpu_rules import LINE_BYTES
 from attn_tune.kernels.memory import Memory
-from attn_tune.kernels.mma.rules import LINE_BYTES, MmaTiling
-
-CHUNK_BYTES = 16
-LINE_CHUNKS = LINE_BYTES // CHUNK_BYTES
-
-
-def swizzled(row: Expr, chunk: Expr, row_bytes: int) -> Expr:
-    return row * row_bytes + (chunk ^ (row & LINE_CHUNKS - 1)) * CHUNK_BYTES
+from attn_tune.kernels.mma.rules import MmaTiling
+from attn_tune.kernels.pieces.copies import CHUNK_BYTES, LINE_CHUNKS
 
 
 def advanced(address: Expr, chunks: int) -> Expr:

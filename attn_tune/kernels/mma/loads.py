@@ -1,60 +1,31 @@
 """Asynchronous copies of queries, keys and values into shared memory, and their rotation there.
 
-Eight lanes copy one line of a row, so a warp takes four rows at a time. What is not wanted is filled with zeros and
-never read: masking its score would not be enough, since 0 x NaN is NaN.
+A warp copies four rows at a time. An unwanted key is filled with zeros and never read: masking its score would not be
+enough, since 0 x NaN is NaN.
 """
 
 from collections.abc import Callable
 
-from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, ptx
+from attn_tune.kernels.dialects.cuda import WARP, CudaDialect
 from attn_tune.kernels.emit import (
     Cell,
     Expr,
     all_of,
     any_of,
-    cast,
     divide,
     let,
     negate,
     remainder,
-    select,
     shared_out,
     stride_loop,
 )
 from attn_tune.kernels.family import ceil_to
-from attn_tune.kernels.memory import Memory
-from attn_tune.kernels.mma.layout import CHUNK_BYTES, LINE_CHUNKS, Seat, swizzled
-from attn_tune.kernels.mma.rules import LINE_BYTES
+from attn_tune.kernels.mma.layout import Seat
+from attn_tune.kernels.pieces.copies import LINE_CHUNKS, copy_row, swizzled
 from attn_tune.kernels.pieces.rope import Rotator
 from attn_tune.kernels.pieces.tile import Tile
-from attn_tune.problem.dtypes import item_bytes
 
 ROWS_AT_ONCE = WARP // LINE_CHUNKS
-
-
-def commit_copies() -> None:
-    ptx("cp.async.commit_group")
-
-
-def await_copies(still_pending: int) -> None:
-    ptx("cp.async.wait_group", still_pending)
-
-
-def _copy_row(seat: Seat, source: Memory, offset: Expr, wanted: Expr, widths: tuple[int, int], target: Expr) -> None:
-    """This lane's chunks of one row, which is padded with zeros from the first of `widths` to the second."""
-    per_chunk, chunk = CHUNK_BYTES // item_bytes(source.dtype), seat.lane & LINE_CHUNKS - 1
-    chunks, padded = (width // per_chunk for width in widths)
-    first, target = let("source", offset + chunk * per_chunk), let("target", seat.shared_base + target)
-    for line, start in enumerate(range(0, padded, LINE_CHUNKS)):
-        size = select(all_of(wanted, start + LINE_CHUNKS <= chunks or start + chunk < chunks), CHUNK_BYTES, 0)
-        address = source.address(first + start * per_chunk)
-        ptx(
-            "cp.async.cg.shared.global.L2::128B",
-            cast(target + line * LINE_BYTES, "uint32"),
-            address,
-            CHUNK_BYTES,
-            cast(size, "uint32"),
-        )
 
 
 def copy_queries(seat: Seat, tile: Tile) -> None:
@@ -64,9 +35,9 @@ def copy_queries(seat: Seat, tile: Tile) -> None:
         tiling.block_threads // LINE_CHUNKS,
     )
     for row in shared_out("row", divide(seat.thread, LINE_CHUNKS), workers, rows, rows, 4):
-        target = swizzled(row, seat.lane & LINE_CHUNKS - 1, tiling.q_row_bytes)
+        target = seat.shared_base + swizzled(row, seat.lane & LINE_CHUNKS - 1, tiling.q_row_bytes)
         widths = tiling.spec.head_dim, tiling.score_dims
-        _copy_row(seat, q, q.offset(*tile.row(row).index), row < tile.rows, widths, target)
+        copy_row(seat.lane, q, q.offset(*tile.row(row).index), row < tile.rows, widths, target)
 
 
 class KeyLoader:
@@ -100,11 +71,11 @@ class KeyLoader:
                     for start, memory in ((k, tile.access.k), (v, tile.access.v))
                 )
                 wanted = all_of(seen, negate(bad))
-                target = seat.k_tile(slot) + swizzled(row, chunk, tiling.k_row_bytes)
-                _copy_row(seat, tile.access.k, k_row, wanted, (spec.head_dim, tiling.score_dims), target)
+                target = seat.shared_base + seat.k_tile(slot) + swizzled(row, chunk, tiling.k_row_bytes)
+                copy_row(seat.lane, tile.access.k, k_row, wanted, (spec.head_dim, tiling.score_dims), target)
                 if not spec.v_in_k:  # columns past v_dim may hold anything: they are never stored
-                    target = seat.v_tile(slot) + swizzled(row, chunk, tiling.v_row_bytes)
-                    _copy_row(seat, tile.access.v, v_row, wanted, (spec.v_dim, spec.v_dim), target)
+                    target = seat.shared_base + seat.v_tile(slot) + swizzled(row, chunk, tiling.v_row_bytes)
+                    copy_row(seat.lane, tile.access.v, v_row, wanted, (spec.v_dim, spec.v_dim), target)
 
 
 def rotate_rows(

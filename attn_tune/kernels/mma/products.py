@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from attn_tune.kernels.dialects.cuda import PTX_TYPES, CudaDialect, fp8_pair_to_halves, pack_halves, ptx, ptx_value
 from attn_tune.kernels.dialects.dialect import Floats
 from attn_tune.kernels.emit import Expr, Local, bits_as, cast, let
-from attn_tune.kernels.mma.layout import CHUNK_BYTES, Seat, advanced, swizzled
+from attn_tune.kernels.mma.layout import Seat, advanced
+from attn_tune.kernels.pieces.copies import CHUNK_BYTES, swizzled
 from attn_tune.problem.dtypes import item_bytes
 
 Fragment = list[Expr]

@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from attn_tune.kernels.family import ceil_to, mean_rows, most_rows, power_of_two
-from attn_tune.kernels.gpu_rules import GpuTiling
+from attn_tune.kernels.gpu_rules import LINE_BYTES, GpuTiling
 from attn_tune.problem.dtypes import item_bytes
 from attn_tune.problem.spec import ALIGNMENT_BYTES, Spec
 from attn_tune.problem.workload import Shape
 from attn_tune.space.device import Device
 
-LINE_BYTES = 128  # rows in shared memory are whole lines, whose 16-byte chunks are swizzled
 MAX_WARPS, MAX_FRAGMENT_REGISTERS, REGISTERS_WITH_Q, OTHER_REGISTERS = 8, 200, 168, 64
 
 
@@ -36,7 +35,6 @@ class MmaTiling(GpuTiling):
             "its products would round float32 inputs": spec.dtype == "float32",
             f"it needs rows that start at multiples of {ALIGNMENT_BYTES} bytes": not spec.aligned,
             "it reads FP8 on sm_89 or later": spec.fp8 and device.capability < 89,
-            "it needs FP8 heads to be a multiple of 16 wide": spec.fp8 and (spec.head_dim | spec.v_dim) % 16 > 0,
             "it needs rotary_dim to be a multiple of 16": spec.rotary_dim % 16 > 0,
             "it cannot rotate keys that are FP8 or also the values": spec.rotary_dim and (spec.fp8 or spec.v_in_k),
         }

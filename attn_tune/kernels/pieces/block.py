@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 from attn_tune.kernels.dialects.cuda import CudaDialect, shared_memory, sync_block, sync_block_any
 from attn_tune.kernels.dialects.dialect import Floats, Launch, Place
-from attn_tune.kernels.emit import Expr, any_of, divide, let, remainder, shared_out
+from attn_tune.kernels.emit import Expr, any_of, divide, let, remainder, shared_out, when
 from attn_tune.kernels.gpu_rules import MAILBOX_BYTES, GpuTiling
 from attn_tune.kernels.memory import Memory
 from attn_tune.kernels.pieces.access import Access
+from attn_tune.kernels.pieces.division import Budget
 from attn_tune.kernels.pieces.output import fill_padding, poisoned
 from attn_tune.kernels.pieces.partials import Partials
 from attn_tune.kernels.pieces.rendezvous import Rendezvous
@@ -63,17 +64,29 @@ class Sums:
 def block_launch(
     access: Access, tiling: GpuTiling, dialect: CudaDialect, attend: Callable[[Tile, Place, Memory], Sums]
 ) -> Launch:
+    budget = Budget.on_host(access, tiling)
+
     def body(place: Place) -> None:
         shared = shared_memory(tiling.shared_bytes)
         staging = Staging(shared.viewed_as("float32"), tiling, dialect)
         mailbox = replace(shared.viewed_as("int32"), base=(tiling.shared_bytes - MAILBOX_BYTES) // 4)
-        schedule = Schedule(access, tiling, dialect, place)
-        tickets = Tickets(access.split, place, replace(mailbox, base=mailbox.base + 2))
+        schedule = Schedule(access, tiling, dialect, place, budget)
+
+        def broadcast(value: Expr) -> Expr:
+            """Its barrier also keeps the next item from overwriting shared memory that this one still reads."""
+            with when(place.thread == 0):
+                mailbox.store(mailbox.base + 2, value)
+            sync_block()
+            return mailbox.load(mailbox.base + 2)
+
+        tickets = Tickets(access.split, place, broadcast)
         with schedule.tiles(tickets) as tile:
-            rendezvous = access.split and Rendezvous(tile, place, access.split.counters)
+            rendezvous = access.split and Rendezvous(tile, dialect, place.thread, place.threads)
             sums = attend(tile, place, shared)
             tickets.draw(schedule.more)
             bad = let("bad", any_of(sync_block_any(sums.bad), tile.bad))
+            if rendezvous:
+                rendezvous.finish()
             sums.stage(staging)
             sync_block()
             partials, parts = Partials(tile, dialect), access.spec.v_dim // dialect.columns
@@ -83,7 +96,7 @@ def block_launch(
                 state = staging.joined(row, column)
                 partials.store(row, column, replace(state, total=poisoned(access, state.total, bad)))
             if rendezvous:
-                rendezvous.merge(partials, dialect, mailbox)
+                rendezvous.merge(schedule.more, mailbox, sync_block)
         fill_padding(access, dialect, place, schedule.broken)
 
     return Launch(block_count(access, tiling), tiling.block_threads, body, access.tables, tiling.resident)

@@ -106,27 +106,53 @@ class Survey:
         return cls(total, most_keys, each, let("tiles", every * heads), alike, dialect.lane_any(broken.value))
 
 
+@dataclass(frozen=True)
+class Budget:
+    """What follows from the number of tiles alone."""
+
+    even_partitions: Expr  # for each tile, if all are equally long and long enough
+    slots: Expr  # to share out by keys, if they are not
+    most_per_key: Expr
+
+    @classmethod
+    def of(cls, access: Access, tiling: Tiling, tiles: Expr) -> "Budget | None":
+        if not (split := access.split) or access.spec.batch_invariant:
+            return None
+        wave = let("wave", minimum(access.units * tiling.resident, split.slots))
+        aim, one_wave = let("aim", minimum(access.units * split.blocks, wave)), let("one_wave", tiles <= wave)
+        aimed, filling, many = (quotient(x, maximum(tiles, 1)) for x in (aim, wave, split.slots))
+        wanted = select(_real(filling * tiles) >= FULL * _real(access.units), filling, many)
+        wanted = select(_real(aimed * tiles) >= FULL * _real(aim), aimed, wanted)
+        # Short sequences stay whole and take places in the wave too. The quarter lets an exact share round down to
+        # itself, and is too little to add a partition overall.
+        slots = _real(select(one_wave, wave - (tiles >> 1), split.slots)) + 0.25
+        most_per_key = select(one_wave, 1.0001, MANY_WAVES * 1.0001) / _real(split.least_keys)
+        return cls(
+            let("wanted", minimum(wanted, MAX_PARTITIONS_OF_TILE)),
+            let("shared_slots", slots),
+            let("most_per_key", most_per_key),
+        )
+
+    @classmethod
+    def on_host(cls, access: Access, tiling: Tiling) -> "Budget | None":
+        """Where the host knows the number of tiles, the device is spared the arithmetic."""
+        if access.queries.listed:
+            return None
+        each = divide_up(access.queries.each * access.spec.group, tiling.tile_rows)
+        return cls.of(access, tiling, let("tiles", access.queries.batch * each * access.spec.kv_heads))
+
+
 class Division:
     """If the call is `even`, every tile has `even_partitions`, and a block finds its own by arithmetic alone."""
 
-    def __init__(self, access: Access, tiling: Tiling, survey: Survey) -> None:
+    def __init__(self, access: Access, survey: Survey, budget: Budget | None) -> None:
         self._access, split, tiles = access, access.split, survey.tiles
         self.even_partitions: Expr = 1
         balanced: Expr = not access.spec.batch_invariant
-        if split and not access.spec.batch_invariant:
-            wave = let("wave", minimum(access.units * tiling.resident, split.slots))
-            aim = let("aim", minimum(access.units * split.blocks, wave))
-            one_wave = let("one_wave", tiles <= wave)
-            most_per_key = let("most_per_key", select(one_wave, 1.0001, MANY_WAVES * 1.0001) / _real(split.least_keys))
-            aimed, filling, many = (quotient(x, maximum(tiles, 1)) for x in (aim, wave, split.slots))
-            wanted = select(_real(filling * tiles) >= FULL * _real(access.units), filling, many)
-            wanted = select(_real(aimed * tiles) >= FULL * _real(aim), aimed, wanted)
-            affordable = cast(_real(survey.longest) * most_per_key, "int32")
-            self.even_partitions = let("even_partitions", clamp(minimum(wanted, affordable), 1, MAX_PARTITIONS_OF_TILE))
-            # Short sequences stay whole and take places in the wave too. The quarter lets an exact share round down to
-            # itself, and is too little to add a partition overall.
-            slots = _real(select(one_wave, wave - (tiles >> 1), split.slots)) + 0.25
-            self._per_key = let("per_key", minimum(slots / survey.work, most_per_key))
+        if budget:
+            affordable = cast(_real(survey.longest) * budget.most_per_key, "int32")
+            self.even_partitions = let("even_partitions", maximum(minimum(budget.even_partitions, affordable), 1))
+            self._per_key = let("per_key", minimum(budget.slots / survey.work, budget.most_per_key))
             balanced = any_of(
                 _real(survey.longest) * _real(tiles) <= EVEN * survey.work,
                 _real(survey.longest) * self._per_key < _real(self.even_partitions + 1),

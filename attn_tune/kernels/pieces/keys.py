@@ -20,6 +20,11 @@ class Keys(ABC):
     def capacity(self) -> Expr:
         """A bound on one sequence's keys, which the host can compute."""
 
+    @property
+    @abstractmethod
+    def axes(self) -> tuple[Expr, Expr]:
+        """How many pages or sequences k and v have, and how many tokens each of those."""
+
     @abstractmethod
     def extent(self, sequence: Expr) -> Extent:
         """`length` counts the keys; `start` means something only to this class."""
@@ -43,9 +48,14 @@ class Keys(ABC):
 
 @dataclass(frozen=True)
 class DenseKeys(Keys):
+    batch: Expr
     tokens: Expr
     starts: Indices
     ends: Indices
+
+    @property
+    def axes(self) -> tuple[Expr, Expr]:
+        return self.batch, self.tokens
 
     @property
     def capacity(self) -> Expr:
@@ -62,6 +72,10 @@ class DenseKeys(Keys):
 class RaggedKeys(Keys):
     tokens: Expr
     indptr: Indices
+
+    @property
+    def axes(self) -> tuple[Expr, Expr]:
+        return 1, self.tokens
 
     @property
     def capacity(self) -> Expr:
@@ -84,6 +98,10 @@ class PagedKeys(Keys):
     listed: Expr
     length: Callable[[Expr, Expr], Expr]  # of a sequence, given it and the number of pages listed for it
     indptr: Indices | None = None
+
+    @property
+    def axes(self) -> tuple[Expr, Expr]:
+        return self.pages, self.page_size
 
     def _room(self, listed: Expr) -> Expr:
         return select(self.pages > 0, minimum(listed, MAX_KEYS // self.page_size) * self.page_size, 0)

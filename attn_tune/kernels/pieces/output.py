@@ -1,7 +1,5 @@
 """From a row's final state to its output and log-sum-exp."""
 
-from dataclasses import replace
-
 from tvm.tirx.script import builder as T
 
 from attn_tune.kernels.dialects.dialect import Dialect, Floats, Place
@@ -12,6 +10,7 @@ from attn_tune.kernels.emit import (
     all_of,
     any_of,
     divide,
+    lanes_of,
     let,
     remainder,
     select,
@@ -25,9 +24,9 @@ from attn_tune.kernels.pieces.softmax import State, base_of, combine
 from attn_tune.kernels.pieces.tile import Tile
 
 
-def normalized(state: State, scale: Expr = 1.0) -> Floats:
+def normalized(state: State) -> Floats:
     """Zeros for a row that saw no key."""
-    factor = let("factor", select(state.total == 0.0, 0.0, scale / state.total))
+    factor = let("factor", select(state.total == 0.0, 0.0, 1.0 / state.total))
     return [value * factor for value in state.sums]
 
 
@@ -50,23 +49,50 @@ def poisoned(access: Access, total: Expr, bad: Expr) -> Expr:
     return let("total", select(bad, NAN, total))
 
 
+class RowEnd:
+    """Finishes a row from its top and total: all that its columns have in common is worked out once."""
+
+    def __init__(
+        self, access: Access, dialect: Dialect, index: tuple[Expr, ...], top: Expr, total: Expr, scale: Expr
+    ) -> None:
+        self._access, self._dialect, self._index = access, dialect, index
+        self.start = let("out", access.out.offset(*index))
+        # The "sums" of these states are the factors of this launch's sums and of what `out` holds.
+        states = [State(top, total, [let("scale", scale), 0.0])]
+        if (lse := access.prefix_lse) is not None:
+            states.append(finished(let("prefix_lse", lse.load(lse.offset(*index))), [0.0, 1.0]))
+        if access.sinks is not None:
+            states.append(State(access.sinks.at(dialect, index[-1]) * LOG2_E, 1.0, [0.0, 0.0]))
+        self._state = combine(dialect, states)
+        self._own, self._earlier = (let("factor", factor) for factor in normalized(self._state))
+
+    @classmethod
+    def of(cls, tile: Tile, dialect: Dialect, row: Expr, top: Expr, total: Expr) -> "RowEnd":
+        scale = tile.access.v_scale.at(tile.sequence, tile.kv_head)
+        return cls(tile.access, dialect, tile.row(row).index, top, total, scale)
+
+    def values(self, column: Expr, sums: Floats) -> Floats:
+        access, values = self._access, [value * self._own for value in sums]
+        if access.prefix_lse is None:
+            return values
+        earlier = self._dialect.load_floats(
+            access.out, self.start + column, sum(map(lanes_of, sums)), access.spec.aligned
+        )
+        return [value + other * self._earlier for value, other in zip(values, earlier, strict=True)]
+
+    def store_lse(self, wanted: Expr) -> None:
+        with when(all_of(wanted, self._access.lse.memory.present)):
+            store_lse(self._access.lse, self._index, self._state)
+
+    def store(self, column: Expr, sums: Floats) -> None:
+        self._dialect.store_floats(
+            self._access.out, self.start + column, self.values(column, sums), self._access.spec.aligned
+        )
+        self.store_lse(column == 0)
+
+
 def store_row(tile: Tile, dialect: Dialect, row: Expr, column: Expr, state: State) -> None:
-    scale = tile.access.v_scale.at(tile.sequence, tile.kv_head)
-    _store(tile.access, dialect, tile.row(row).index, column, state, scale)
-
-
-def _store(access: Access, dialect: Dialect, index: tuple[Expr, ...], column: Expr, state: State, scale: Expr) -> None:
-    out = let("out", access.out.offset(*index) + column)
-    if access.prefix_lse is not None:
-        earlier = dialect.load_floats(access.out, out, dialect.columns, access.spec.aligned)
-        prefix = finished(let("prefix_lse", access.prefix_lse.load(access.prefix_lse.offset(*index))), earlier)
-        state, scale = combine(dialect, [replace(state, sums=[x * scale for x in state.sums]), prefix]), 1.0
-    if access.sinks is not None:
-        sink = State(access.sinks.at(dialect, index[-1]) * LOG2_E, 1.0, [0.0] * len(state.sums))
-        state = combine(dialect, [state, sink])
-    dialect.store_floats(access.out, out, normalized(state, scale), access.spec.aligned)
-    with when(all_of(column == 0, access.lse.memory.present)):
-        store_lse(access.lse, index, state)
+    RowEnd.of(tile, dialect, row, state.top, state.total).store(column, state.sums)
 
 
 def fill_padding(access: Access, dialect: Dialect, place: Place, broken: Expr) -> None:
@@ -81,6 +107,7 @@ def fill_padding(access: Access, dialect: Dialect, place: Place, broken: Expr) -
         parts = spec.v_dim // dialect.columns
         with stride_loop("part", place.thread, spec.q_heads * parts, place.threads) as part:
             sums = [zero + total for zero in dialect.zeros()]  # TVM would fold a constant 0 times NaN to 0
-            state = State(let("top", spread(-INFINITY, 1)), total, sums)
-            column = let("column", remainder(part, parts) * dialect.columns)
-            _store(access, dialect, (token, let("head", divide(part, parts))), column, state, 1.0)
+            end = RowEnd(
+                access, dialect, (token, let("head", divide(part, parts))), let("top", spread(-INFINITY, 1)), total, 1.0
+            )
+            end.store(let("column", remainder(part, parts) * dialect.columns), sums)

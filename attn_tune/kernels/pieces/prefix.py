@@ -73,6 +73,10 @@ class _Part(Keys):
     def capacity(self) -> Expr:
         return self.whole.capacity
 
+    @property
+    def axes(self) -> tuple[Expr, Expr]:
+        return self.whole.axes
+
     def run_length(self, keys: int) -> int:
         return self.whole.run_length(keys)
 

@@ -30,7 +30,7 @@ from attn_tune.kernels.emit import (
 )
 from attn_tune.kernels.family import MAX_PARTITIONS_OF_TILE, Tiling
 from attn_tune.kernels.pieces.access import Access
-from attn_tune.kernels.pieces.division import Division, Sequence, Survey, quotient
+from attn_tune.kernels.pieces.division import Budget, Division, Sequence, Survey, quotient
 from attn_tune.kernels.pieces.tile import Partition, Tile
 from attn_tune.problem.dtypes import item_bytes
 
@@ -79,11 +79,13 @@ class _Found:
 
 
 class Schedule:
-    def __init__(self, access: Access, tiling: Tiling, dialect: Dialect, place: Place) -> None:
+    def __init__(
+        self, access: Access, tiling: Tiling, dialect: Dialect, place: Place, budget: Budget | None = None
+    ) -> None:
         self._access, self._dialect, self._place, self._tile_rows = access, dialect, place, tiling.tile_rows
         self._lane = let("lane", remainder(place.thread, dialect.lanes))
         self._survey = Survey.take(access, dialect, tiling.tile_rows, self._lane)
-        self._division = Division(access, tiling, self._survey)
+        self._division = Division(access, self._survey, budget or Budget.of(access, tiling, self._survey.tiles))
         self.broken = self._survey.broken
         self._more = Cell("more", True)
         # The search only moves forward, a lane per sequence: the first of those sequences, and what lies before it.

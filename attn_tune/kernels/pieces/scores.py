@@ -40,6 +40,12 @@ class Scorer:
         scale = tile.access.scale * tile.access.k_scale.at(tile.sequence, tile.kv_head)
         self._factor = let("factor", scale * LOG2_E if tile.access.softcap is None else scale / tile.access.softcap)
 
+    @property
+    def factor(self) -> Expr | None:
+        """What turns a product into a score, if nothing but masks without values does more to it."""
+        spec = self._access.spec
+        return None if spec.softcap or spec.alibi or spec.mask not in (None, "bool") else self._factor
+
     def row(self, index: Expr) -> ScoredRow:
         row, slopes = self._tile.row(index), self._access.alibi_slopes
         position = let("position", row.position)

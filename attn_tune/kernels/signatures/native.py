@@ -146,7 +146,9 @@ def _queries(spec: Spec, given: Unpacked) -> Queries:
 
 def _keys(spec: Spec, given: Unpacked) -> Keys:
     if spec.layout == "dense":
-        return DenseKeys(given.sizes["kv_len"], given.indices("kv_starts"), given.indices("kv_ends"))
+        return DenseKeys(
+            given.sizes["batch"], given.sizes["kv_len"], given.indices("kv_starts"), given.indices("kv_ends")
+        )
     if spec.layout == "ragged":
         return RaggedKeys(given.sizes["kv_tokens"], given.indices("kv_indptr"))
     table, lengths, listed = given.indices("page_table"), given.indices("kv_lens"), given.sizes["listed_pages"]

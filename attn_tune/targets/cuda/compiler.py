@@ -34,6 +34,7 @@ HEADERS = {
         " ".join(f"using int{n}_t = signed {c}; using uint{n}_t = unsigned {c};" for n, c in INTEGERS.items())
     ),
     "cuda/std/type_traits": "namespace cuda::std {{ {} }}".format(" ".join(f"struct {name};" for name in TRAITS)),
+    "cuda.h": "struct __align__(64) CUtensorMap { unsigned long long opaque[16]; };",
     "math_constants.h": (
         "#define CUDART_INF_F __int_as_float(0x7f800000)\n#define CUDART_NAN_F __int_as_float(0x7fffffff)"
     ),
@@ -58,7 +59,7 @@ def compile_cubin(source: str, arch: str) -> bytes:
     names, texts = ([text.encode() for text in column] for column in (HEADERS.keys(), HEADERS.values()))
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(HEADERS), texts, names)
     try:
-        options = [f"--gpu-architecture={arch}".encode(), b"--use_fast_math", b"--disable-warnings"]
+        options = [f"--gpu-architecture={arch}".encode(), b"--use_fast_math", b"--disable-warnings", b"--pre-include=cuda.h"]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
             nvrtc.nvrtcGetProgramLog(program, log)

@@ -1,0 +1,45 @@
+"""Asynchronous copies of rows into swizzled shared memory.
+
+Within a 128-byte line, 16-byte chunk c of row r lies at c ^ (r % 8), so that eight rows read together fall into
+different banks. Eight lanes copy one line. What is not wanted is filled with zeros and never read.
+"""
+
+from attn_tune.kernels.dialects.cuda import ptx
+from attn_tune.kernels.emit import Expr, all_of, cast, let, select
+from attn_tune.kernels.gpu_rules import LINE_BYTES
+from attn_tune.kernels.memory import Memory
+from attn_tune.problem.dtypes import item_bytes
+
+CHUNK_BYTES = 16
+LINE_CHUNKS = LINE_BYTES // CHUNK_BYTES
+
+
+def swizzled(row: Expr, chunk: Expr, row_bytes: int) -> Expr:
+    return row * row_bytes + (chunk ^ (row & LINE_CHUNKS - 1)) * CHUNK_BYTES
+
+
+def commit_copies() -> None:
+    ptx("cp.async.commit_group")
+
+
+def await_copies(still_pending: int) -> None:
+    ptx("cp.async.wait_group", still_pending)
+
+
+def copy_row(
+    lane: Expr,
+    source: Memory,
+    offset: Expr,
+    wanted: Expr,
+    widths: tuple[int, int],
+    target: Expr,
+    line_step: int = LINE_BYTES,
+) -> None:
+    """This lane's chunks of one row, which is padded with zeros from the first of `widths` to the second."""
+    per_chunk, chunk = CHUNK_BYTES // item_bytes(source.dtype), lane & LINE_CHUNKS - 1
+    chunks, padded = (width // per_chunk for width in widths)
+    first, target = let("source", offset + chunk * per_chunk), let("target", target)
+    for line, start in enumerate(range(0, padded, LINE_CHUNKS)):
+        size = select(all_of(wanted, start + LINE_CHUNKS <= chunks or start + chunk < chunks), CHUNK_BYTES, 0)
+        operands = cast(target + line * line_step, "uint32"), source.address(first + start * per_chunk)
+        ptx("cp.async.cg.shared.global.L2::128B", *operands, CHUNK_BYTES, cast(size, "uint32"))

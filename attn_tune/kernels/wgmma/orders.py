@@ -1,0 +1,93 @@
+"""Work orders: the warp that has the schedule tells the block's other warps each tile, through shared memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from attn_tune.kernels.dialects.cuda import CudaDialect, sync_warp
+from attn_tune.kernels.emit import Cell, Expr, cast, is_constant, let, repeat_while, when
+from attn_tune.kernels.memory import Memory
+from attn_tune.kernels.pieces.access import Access
+from attn_tune.kernels.pieces.queries import Extent
+from attn_tune.kernels.pieces.tile import Partition, Tile
+from attn_tune.kernels.wgmma.rings import Cursor, Ring
+
+# The first words of an order. The tile's fields follow.
+MAILBOX, EXISTS, WORK_WAITS, BAD, FIELDS = 0, 2, 3, 4, 5
+
+
+@dataclass(frozen=True)
+class Order:
+    tile: Tile
+    words: Memory
+
+    def _word(self, index: int) -> Expr:
+        return self.words.load(self.words.base + index)
+
+    @property
+    def work_waits(self) -> Expr:
+        return self._word(WORK_WAITS) != 0
+
+    @property
+    def bad(self) -> Expr:
+        """Final once the tile's last keys have arrived."""
+        return self._word(BAD) != 0
+
+    def mark_bad(self) -> None:
+        self.words.store(self.words.base + BAD, 1)
+
+
+def _fields(tile: Tile) -> list[Expr]:
+    partition = tile.partition
+    place = tile.sequence, tile.kv_head, tile.first_row, partition.number, partition.count, partition.first_slot
+    return [*place, *tile.queries[:2], *tile.keys[:2], tile.keys.first]
+
+
+class Orders:
+    def __init__(self, ring: Ring, access: Access, dialect: CudaDialect, tile_rows: int, lane: Expr) -> None:
+        self._ring, self._access, self._dialect, self._tile_rows, self._lane = ring, access, dialect, tile_rows, lane
+        self._template: list[Expr] = []  # fields that are known while generating are not passed
+
+    def _words(self, cursor: Cursor) -> Memory:
+        return replace(self._ring.shared.viewed_as("int32"), base=let("order", cursor.offset >> 2))
+
+    def _write(self, cursor: Cursor, values: dict[int, Expr]) -> Memory:
+        cursor.wait()
+        words = self._words(cursor)
+        with when(self._lane == 0):
+            for index, value in values.items():
+                words.store(words.base + index, cast(value, "int32"))
+        cursor.pass_on(self._lane == 0)
+        return words
+
+    def give(self, cursor: Cursor, tile: Tile, work_waits: Expr) -> Order:
+        self._template = _fields(tile)
+        fields = {FIELDS + i: x for i, x in enumerate(self._template) if not (x is None or is_constant(x))}
+        return Order(tile, self._write(cursor, {EXISTS: 1, WORK_WAITS: work_waits, BAD: tile.bad} | fields))
+
+    def end(self, cursor: Cursor) -> None:
+        self._write(cursor, {EXISTS: 0})
+
+    @contextmanager
+    def taken(self) -> Iterator[Order]:
+        """A loop over the block's tiles. To be emitted after `give`."""
+        cursor, going = Cursor(self._ring, fills=False), Cell("going", True)
+        with repeat_while(going.value):
+            cursor.wait()
+            words = self._words(cursor)
+
+            def read(index: int) -> Expr:
+                """The shuffle shows the compiler that the whole warp has one value."""
+                return self._dialect.from_lane(let("field", words.load(words.base + index)), 0)
+
+            going.value = read(EXISTS) != 0
+            with when(going.value):
+                fields = [x if x is None or is_constant(x) else read(FIELDS + i) for i, x in enumerate(self._template)]
+                sequence, kv_head, first_row, *partition, q_start, q_len, k_start, k_len, k_first = fields
+                extents = Extent(q_start, q_len), Extent(k_start, k_len, first=k_first)
+                yield Order(
+                    Tile(self._access, sequence, extents, kv_head, first_row, self._tile_rows, Partition(*partition)),
+                    words,
+                )
+                sync_warp()
+                cursor.pass_on(self._lane == 0)

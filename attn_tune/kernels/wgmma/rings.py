@@ -1,0 +1,104 @@
+"""Shared memory as rings of slots, which one side fills and the other empties, in step through mbarriers."""
+
+from dataclasses import dataclass
+
+from tvm.tirx.script import builder as T
+
+from attn_tune.kernels.dialects.cuda import WARP, ptx, shared_address
+from attn_tune.kernels.emit import Cell, Expr, cast, emit, let, select, when
+from attn_tune.kernels.memory import Memory
+from attn_tune.kernels.wgmma.rules import GROUP_THREADS, WgmmaTiling
+
+BARRIER_BYTES = 8
+ORDER_WORDS, ORDER_SLOTS = 16, 4
+QUERY_WARPS = 2  # of the loading warpgroup; of the others, one has the schedule and the keys, and one the values
+GROUP_WARPS = GROUP_THREADS // WARP
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Offsets are bytes into shared memory. Each slot has a barrier for "full", then one for "empty"."""
+
+    shared: Memory
+    base: Expr  # of shared memory, as PTX addresses it
+    start: int
+    slot_bytes: int
+    slots: int
+    barriers: int
+    fillers: int  # arrivals that complete each
+    emptiers: int
+
+    def barrier(self, slot: Expr, empty: bool) -> Expr:
+        return self.barriers + (2 * slot + empty) * BARRIER_BYTES
+
+    def initialize(self) -> None:
+        for slot in range(self.slots):
+            for empty, count in ((False, self.fillers), (True, self.emptiers)):
+                ptx("mbarrier.init.shared.b64", cast(self.base + self.barrier(slot, empty), "uint32"), count)
+
+
+class Cursor:
+    """One warp's place in a ring. A fresh barrier lets the other parity through, so the first lap fills unhindered."""
+
+    def __init__(self, ring: Ring, fills: bool) -> None:
+        self._ring, self._fills = ring, fills
+        self._slot, self._parity = Cell("slot", 0), Cell("parity", int(fills))
+
+    @property
+    def offset(self) -> Expr:
+        return self._ring.start + self._slot.value * self._ring.slot_bytes
+
+    @property
+    def address(self) -> Expr:
+        return self._ring.base + self.offset
+
+    @property
+    def signal(self) -> Expr:
+        """The barrier on which this side says that it is done with the slot."""
+        return cast(self._ring.base + self._ring.barrier(self._slot.value, not self._fills), "uint32")
+
+    def wait(self) -> None:
+        barrier = self._ring.shared.address(self._ring.barrier(self._slot.value, self._fills))
+        emit(T.cuda.mbarrier_wait(barrier, self._parity.value))
+
+    def advance(self) -> None:
+        wraps = let("wraps", self._slot.value == self._ring.slots - 1)
+        self._slot.value = select(wraps, 0, self._slot.value + 1)
+        self._parity.value = self._parity.value ^ cast(wraps, "int32")
+
+    def pass_on(self, speaks: Expr = True) -> None:
+        """`speaks`: whether this thread is one of those that the barrier counts."""
+        with when(speaks):
+            ptx("mbarrier.arrive.shared.b64", self.signal)
+        self.advance()
+
+
+@dataclass(frozen=True)
+class Rings:
+    q: Ring
+    k: Ring
+    v: Ring  # with v_in_k, the ring of keys
+    relay: Ring
+    orders: Ring
+
+    @classmethod
+    def of(cls, tiling: WgmmaTiling, shared: Memory) -> "Rings":
+        scoring, computing, v_in_k = GROUP_WARPS * tiling.row_groups, GROUP_WARPS * tiling.groups, tiling.spec.v_in_k
+        sizes = [
+            (tiling.q_bytes, tiling.q_stages, QUERY_WARPS * WARP, scoring),
+            (tiling.k_bytes, tiling.stages, 1, computing if v_in_k else scoring),
+            (tiling.v_bytes, 0 if v_in_k else tiling.stages, 1, computing),
+            (tiling.relay_bytes, tiling.dim_groups - 1, GROUP_THREADS, GROUP_THREADS),
+            (4 * ORDER_WORDS, ORDER_SLOTS, 1, computing + QUERY_WARPS + (not v_in_k)),
+        ]
+        base, start, barriers = shared_address(shared), 0, sum(size * slots for size, slots, _, _ in sizes)
+        rings = []
+        for size, slots, fillers, emptiers in sizes:
+            rings.append(Ring(shared, base, start, size, slots, barriers, fillers, emptiers))
+            start, barriers = start + size * slots, barriers + 2 * slots * BARRIER_BYTES
+        q, k, v, relay, orders = rings
+        return cls(q, k, k if v_in_k else v, relay, orders)
+
+    def initialize(self) -> None:
+        for ring in (self.q, self.k, *([] if self.v is self.k else [self.v]), self.relay, self.orders):
+            ring.initialize()

@@ -1,0 +1,158 @@
+"""Which configs of the wgmma family are legal, and which is good without tuning."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from attn_tune.kernels.family import Tiling, ceil_to, mean_rows, most_rows
+from attn_tune.kernels.gpu_rules import LINE_BYTES, THREAD_REGISTERS
+from attn_tune.problem.spec import ALIGNMENT_BYTES, Spec
+from attn_tune.problem.workload import Shape
+from attn_tune.space.device import Device
+
+GROUP_THREADS, GROUP_ROWS, MAX_COLUMNS = 128, 64, 256
+PANEL = 64  # columns. A tile in shared memory is panels of [rows, PANEL], each row one swizzled line
+SWIZZLE_ROWS = 8
+CONTROL_BYTES = 1024  # barriers and work orders
+# By the number of computing warpgroups: the registers of a loading thread and of a computing one.
+REGISTERS = {1: (THREAD_REGISTERS, THREAD_REGISTERS), 2: (40, 232), 3: (32, 160)}
+OTHER_REGISTERS = 24
+
+
+@dataclass(frozen=True)
+class WgmmaTiling(Tiling):
+    row_groups: int
+    dim_groups: int
+    keys: int
+    stages: int
+    overlap: int
+    ping_pong: int
+
+    family = "wgmma"
+    targets = ("cuda",)
+    generator = "attn_tune.kernels.wgmma.generate"
+    specialist = True
+
+    @classmethod
+    def refusal(cls, spec: Spec, device: Device) -> str | None:
+        reasons = {
+            "it needs sm_90a": device.arch != "sm_90a",
+            "it multiplies 16-bit floats only": spec.kv_dtype not in ("float16", "bfloat16"),
+            f"it needs rows that start at multiples of {ALIGNMENT_BYTES} bytes": not spec.aligned,
+            f"it needs pages of a multiple of {SWIZZLE_ROWS} keys": spec.paged and spec.page_size % SWIZZLE_ROWS > 0,
+            "it does not rotate keys": spec.rotary_dim > 0,
+            f"it needs values at most {2 * MAX_COLUMNS} wide": spec.v_dim > 2 * MAX_COLUMNS,
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
+
+    @classmethod
+    def wants(cls, spec: Spec, shape: Shape, device: Device) -> bool:
+        """It needs rows to fill its tiles, and enough work to repay its longer start."""
+        enough = shape.queries * spec.q_heads * shape.kv_capacity * (spec.head_dim + spec.v_dim) >= 2**29
+        return enough and mean_rows(spec, shape) >= (16 if spec.v_in_k else GROUP_ROWS + spec.group * spec.decode // 2)
+
+    @classmethod
+    def preferred(cls, spec: Spec, shape: Shape, device: Device) -> Mapping[str, int]:
+        wide, width = spec.v_dim > MAX_COLUMNS, max(spec.head_dim, spec.v_dim)
+        row_groups = 1 if wide or most_rows(spec, shape) <= GROUP_ROWS else 2
+        return {
+            "row_groups": row_groups,
+            "dim_groups": 2 if wide else 1,
+            "keys": 32 if wide else 128 if width <= 128 else 96 if width <= 192 else 80,
+            "stages": 4 if spec.v_in_k else 2,
+            "overlap": 1,
+            "ping_pong": int(row_groups > 1),
+            "blocks": 1,
+            "partitions": 1,
+            "partition_keys": 512,
+        }
+
+    @property
+    def tile_rows(self) -> int:
+        return GROUP_ROWS * self.row_groups
+
+    @property
+    def groups(self) -> int:
+        return self.row_groups * self.dim_groups
+
+    @property
+    def block_threads(self) -> int:
+        return GROUP_THREADS * (1 + self.groups)
+
+    @property
+    def score_dims(self) -> int:
+        return ceil_to(self.spec.head_dim, 16)
+
+    @property
+    def group_dims(self) -> int:
+        """Output columns of one warpgroup."""
+        return ceil_to(-(-self.spec.v_dim // self.dim_groups), PANEL if self.dim_groups > 1 else 16)
+
+    @property
+    def v_panels(self) -> int:
+        return -(-self.group_dims * self.dim_groups // PANEL)
+
+    @property
+    def k_panels(self) -> int:
+        return max(-(-self.spec.head_dim // PANEL), self.v_panels if self.spec.v_in_k else 0)
+
+    @property
+    def run_keys(self) -> int:
+        """Of one copy: keys that lie in one page."""
+        return math.gcd(self.keys, self.spec.page_size) if self.spec.paged else self.keys
+
+    @property
+    def q_bytes(self) -> int:
+        return self.tile_rows * -(-self.spec.head_dim // PANEL) * LINE_BYTES
+
+    @property
+    def k_bytes(self) -> int:
+        return self.keys * self.k_panels * LINE_BYTES
+
+    @property
+    def v_bytes(self) -> int:
+        return 0 if self.spec.v_in_k else self.keys * self.v_panels * LINE_BYTES
+
+    @property
+    def relay_bytes(self) -> int:
+        """Through which a step's weights and factors reach the warpgroup that computes no scores."""
+        return GROUP_THREADS * (self.keys + 16) * (self.dim_groups - 1)
+
+    @property
+    def _bytes_beside_q(self) -> int:
+        return self.stages * (self.k_bytes + self.v_bytes) + self.relay_bytes + CONTROL_BYTES
+
+    @property
+    def q_stages(self) -> int:
+        return 2 if self._bytes_beside_q + 2 * self.q_bytes <= self.device.shared_bytes else 1
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._bytes_beside_q + self.q_stages * self.q_bytes
+
+    @property
+    def fits(self) -> bool:
+        fragments = self.group_dims // 2 + self.keys // 2 + (self.keys // 4 if self.overlap else 0)
+        return (
+            self.groups in REGISTERS
+            and self.dim_groups <= 2
+            and self.group_dims <= MAX_COLUMNS
+            and self.group_dims * (self.dim_groups - 1) < self.spec.v_dim
+            and self.keys % 16 == 0
+            and self.keys <= MAX_COLUMNS
+            and 2 <= self.stages <= 8
+            and self.overlap <= 1
+            and self.ping_pong <= (self.row_groups > 1)
+            and fragments + OTHER_REGISTERS <= REGISTERS[self.groups][1]
+            and self.shared_bytes <= self.device.shared_bytes
+        )
+
+    def suits(self, shape: Shape) -> bool:
+        rows, width = most_rows(self.spec, shape), max(self.spec.head_dim, self.spec.v_dim)
+        return (
+            rows >= 16
+            and self.tile_rows - GROUP_ROWS < rows
+            and (self.dim_groups == 1 or self.group_dims >= 128)
+            and self.keys * width >= 6144
+            and (self.groups > 1 or rows <= 8 * GROUP_ROWS)
+        )
