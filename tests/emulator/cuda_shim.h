@@ -1,4 +1,4 @@
-// What generated CUDA needs in order to compile as plain C++. machine.cpp and ptx.cpp define it.
+// What generated CUDA needs in order to compile as plain C++. The .cpp files here define it.
 // A PTX instruction is a function of its operands, named "ptx_" and the instruction with "_" for "." and "::".
 #pragma once
 #include <stdint.h>
@@ -70,9 +70,23 @@ inline void ptx_griddepcontrol_launch_dependents() {}
 inline void ptx_prefetch_global_L2(const void*) {}
 
 void ptx_bar_sync(uint barrier, uint threads);
+void ptx_bar_arrive(uint barrier, uint threads);
 void ptx_atom_relaxed_gpu_global_add_u32(uint& old, const void* address, uint amount);
-#define ptx_atom_acq_rel_gpu_global_add_u32 ptx_atom_relaxed_gpu_global_add_u32
-void ptx_ld_acquire_gpu_global_u32(uint& value, const void* address);
+void peek(uint* words, uint count, const void* address);
+void poke(const void* address, const uint* words, uint count);
+inline void ptx_ld_relaxed_gpu_global_v2_u32(uint& a, uint& b, const void* address) {
+  uint words[2];
+  peek(words, 2, address), a = words[0], b = words[1];
+}
+inline void ptx_ld_relaxed_gpu_global_v4_u32(uint& a, uint& b, uint& c, uint& d, const void* address) {
+  uint words[4];
+  peek(words, 4, address), a = words[0], b = words[1], c = words[2], d = words[3];
+}
+template <class... Words> void ptx_st_relaxed_gpu_global_v2_u32(const void* address, Words... given) {
+  const uint words[] = {given...};
+  poke(address, words, sizeof...(given));
+}
+#define ptx_st_relaxed_gpu_global_v4_u32 ptx_st_relaxed_gpu_global_v2_u32
 void ptx_cp_async_cg_shared_global(uint target, const void* source, uint size, uint source_size);
 #define ptx_cp_async_cg_shared_global_L2_128B ptx_cp_async_cg_shared_global
 void ptx_cp_async_commit_group();
@@ -92,3 +106,27 @@ void ptx_ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16(uint&, uint&, uint&, uin
       float c1, float c2, float c3)
 MMA(f16);
 MMA(bf16);
+void ptx_mma_sync_aligned_m16n8k8_row_col_f32_tf32_tf32_f32(
+    float& d0, float& d1, float& d2, float& d3, uint a0, uint a1, uint a2, uint a3, uint b0, uint b1, float c0,
+    float c1, float c2, float c3);
+
+// Hopper. build.py drops the qualifiers of these instructions.
+struct CUtensorMap {
+  const uchar* address;
+  uint rank, element_bytes;
+  int64_t extents[5], strides[4];
+  uint box[5];
+};
+inline uint elect_one() { return __syncwarp(), threadIdx.x % 32 == 0; }
+void ptx_mbarrier_init(uint address, uint count);
+void ptx_mbarrier_expect_tx(uint address, uint bytes);
+void ptx_mbarrier_arrive(uint address, uint count = 1);
+inline void ptx_mbarrier_arrive_expect_tx(uint address, uint bytes) {
+  ptx_mbarrier_expect_tx(address, bytes), ptx_mbarrier_arrive(address);
+}
+void mbarrier_wait(uint address, uint parity);
+void tensor_copy(uint rank, uint target, const void* tensor_map, ...);  // then the coordinates and the mbarrier
+void wgmma(bool bfloat, uint columns, bool a_in_registers, ...);        // then PTX's operands, registers by address
+void ptx_wgmma_fence_sync_aligned();
+void ptx_wgmma_commit_group_sync_aligned();
+void ptx_wgmma_wait_group_sync_aligned(uint still_running);

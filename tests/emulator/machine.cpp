@@ -20,7 +20,7 @@ namespace {
 
 constexpr size_t STACK_BYTES = 1 << 18, MOST_THREADS = 1 << 13;
 constexpr uint SHARED_BASE = 1024;  // as on sm_90, which reserves the first kilobyte
-constexpr int NAN_BYTE = 0xFF, BARRIERS = 16;
+constexpr int BARRIERS = 16;
 
 struct Range { uintptr_t first, end; };
 struct Copy { uchar* target; uchar bytes[16]; uint size; };
@@ -39,7 +39,9 @@ struct Thread {
   uint index;
   std::deque<std::vector<Copy>> copy_groups;  // the last one is still open
   uint64_t polled_at;
+  const void* polled;
   bool vote;
+  std::pair<const char*, int> waits_at;
 
   Warp& warp();
   uint bit() { return 1u << index % WARP; }
@@ -52,6 +54,7 @@ struct Block {
   std::vector<Warp> warps;
   std::vector<Vector4<uint>> shared;
   std::vector<Thread*> at_barrier[BARRIERS];
+  uint passed_barrier[BARRIERS];  // threads that arrived and did not wait
 };
 
 Warp& Thread::warp() { return block->warps[index / WARP]; }
@@ -61,8 +64,9 @@ struct Launch {
   uint shared_size;
   std::vector<Range> arrays;
   std::vector<Thread*> polling;
-  uint64_t atomics = 1;
+  uint64_t stores = 1;  // that other blocks may wait for
   size_t stacks_used = 0;
+  uint rounds = 0;  // left of the running warp's turn
 } launch;
 
 uchar* const stacks = static_cast<uchar*>(
@@ -80,15 +84,10 @@ std::string fault;
   if (!__builtin_setjmp(current->resume)) jump(scheduler);
 }
 
-void wait() {
+void wait(const char* what, int number = -1) {
+  current->waits_at = {what, number};
   current->warp().runnable &= ~current->bit();
   yield();
-}
-
-[[noreturn]] void fail(const char* what) {
-  fault = std::string(what) + " in block " + std::to_string(current->block->index) + ", thread " +
-          std::to_string(current->index);
-  jump(scheduler);
 }
 
 void thread_main() {
@@ -96,8 +95,8 @@ void thread_main() {
     current->copy_groups.assign(1, {});
     current->polled_at = 0;
     launch.kernel();
-    current->block->live--;
-    wait();
+    if (!--current->block->live) end_async_work();
+    wait("the end");
   }
 }
 
@@ -123,6 +122,7 @@ void thread_main() {
 void start(Block& block, uint index, uint threads) {
   block.index = index;
   block.live = threads;
+  std::fill_n(block.passed_barrier, BARRIERS, 0);
   block.threads.resize(threads);
   block.warps.assign((threads + WARP - 1) / WARP, {});
   block.shared.assign(launch.shared_size / 16 + 1, {~0u, ~0u, ~0u, ~0u});
@@ -133,20 +133,43 @@ void start(Block& block, uint index, uint threads) {
   }
 }
 
-bool barrier(uint number, uint threads, bool vote) {
+void check_barrier(uint number, uint threads) {
   if (number >= BARRIERS || threads % WARP) fail("a malformed barrier");
+}
+
+bool open_if_full(uint number, uint threads) {
   auto& waiting = current->block->at_barrier[number];
-  current->vote = vote;
-  waiting.push_back(current);
-  if (waiting.size() < threads) {
-    wait();
-    return current->vote;
-  }
+  if (waiting.size() + current->block->passed_barrier[number] < threads) return false;
   bool any = std::any_of(waiting.begin(), waiting.end(), [](Thread* thread) { return thread->vote; });
   for (Thread* thread : waiting) thread->vote = any, thread->wake();
   waiting.clear();
-  yield();
-  return any;
+  current->block->passed_barrier[number] = 0;
+  return true;
+}
+
+bool barrier(uint number, uint threads, bool vote) {
+  check_barrier(number, threads);
+  current->vote = vote;
+  current->block->at_barrier[number].push_back(current);
+  open_if_full(number, threads) ? yield() : wait("barrier", number);
+  return current->vote;
+}
+
+std::string who_waits_where(const Block& block) {
+  std::string text;
+  for (size_t first = 0, end = 0; first < block.threads.size(); first = end) {
+    auto [what, number] = block.threads[first].waits_at;
+    while (end < block.threads.size() && block.threads[end].waits_at == block.threads[first].waits_at) end++;
+    text += "\n  threads " + std::to_string(first) + " to " + std::to_string(end - 1) + " at " + what;
+    if (number >= 0) text += " " + std::to_string(number);
+  }
+  return text;
+}
+
+void announce_store() {
+  launch.stores++;
+  for (Thread* thread : launch.polling) thread->wake();
+  launch.polling.clear();
 }
 
 bool within(uintptr_t address, size_t size, const void* first, size_t length) {
@@ -158,12 +181,30 @@ void check_access(const void* pointer, size_t size, size_t alignment) {
   if (within(address, size, stacks, STACK_BYTES * MOST_THREADS)) return;
   if (address % alignment) fail("a misaligned access");
   if (within(address, size, shared_memory(), launch.shared_size)) return;
-  for (Range array : launch.arrays)
-    if (address >= array.first && address + size <= array.end) return;
-  fail("an access outside the arrays");
+  check_global_access(pointer, size);
 }
 
 }  // namespace
+
+void fail(const char* what) {
+  fault = std::string(what) + " in block " + std::to_string(current->block->index) + ", thread " +
+          std::to_string(current->index);
+  jump(scheduler);
+}
+
+void check_global_access(const void* pointer, uint size) {
+  for (Range array : launch.arrays)
+    if (uintptr_t(pointer) >= array.first && uintptr_t(pointer) + size <= array.end) return;
+  fail("an access outside the arrays");
+}
+
+void sleep_at(const char* what, int number) { wait(what, number); }
+void wake_thread(uint index) { current->block->threads[index].wake(); }
+
+void give_way() {
+  launch.rounds = 1;
+  yield();
+}
 
 // Kernels are built with -fsanitize=thread, only so that each of their loads and stores calls one of these.
 #define ACCESS_HOOKS(size)                                                               \
@@ -194,7 +235,7 @@ void across_warp(void (*operation)(void* const*), void* operands) {
   if (warp.arrived && warp.operation != operation) fail("lanes that meet at different instructions");
   warp.operation = operation;
   warp.operands[current->index % WARP] = operands;
-  if (++warp.arrived < WARP) return wait();
+  if (++warp.arrived < WARP) return wait("a warp-wide instruction");
   operation(warp.operands);
   warp.arrived = 0;
   warp.runnable = ~0u;
@@ -205,27 +246,43 @@ void __syncthreads() { __syncthreads_or(0); }
 int __syncthreads_or(int predicate) { return barrier(0, current->block->threads.size(), predicate); }
 void ptx_bar_sync(uint number, uint threads) { barrier(number, threads, false); }
 
+void ptx_bar_arrive(uint number, uint threads) {
+  check_barrier(number, threads);
+  uint operands[] = {number, threads};
+  across_warp([](void* const* lanes) {
+    const uint* operands = static_cast<uint*>(lanes[0]);
+    current->block->passed_barrier[operands[0]] += WARP;
+    open_if_full(operands[0], operands[1]);
+  }, operands);
+}
+
 void ptx_atom_relaxed_gpu_global_add_u32(uint& old, const void* address, uint amount) {
   check_access(address, 4, 4);
   yield();
   uint& word = *static_cast<uint*>(const_cast<void*>(address));
   old = word;
   word += amount;
-  launch.atomics++;
-  for (Thread* thread : launch.polling) thread->wake();
-  launch.polling.clear();
+  announce_store();
   yield();
 }
 
-// A thread that polls sleeps until the next atomic, so a wait that could never end is found as a deadlock.
-void ptx_ld_acquire_gpu_global_u32(uint& value, const void* address) {
-  check_access(address, 4, 4);
-  if (current->polled_at == launch.atomics) {
+// A thread that reads the same place again with no store between sleeps until the next one, so a wait that could
+// never end is found as a deadlock.
+void peek(uint* words, uint count, const void* address) {
+  check_access(address, 4 * count, 4 * count);
+  if (current->polled_at == launch.stores && current->polled == address) {
     launch.polling.push_back(current);
-    wait();
+    wait("a poll of global memory");
   }
-  current->polled_at = launch.atomics;
-  value = *static_cast<const uint*>(address);
+  if (current->polled_at != launch.stores) current->polled_at = launch.stores, current->polled = nullptr;
+  std::memcpy(words, address, 4 * count);
+  if (!current->polled && std::count(words, words + count, ~0u)) current->polled = address;
+}
+
+void poke(const void* address, const uint* words, uint count) {
+  check_access(address, 4 * count, 4 * count);
+  std::memcpy(const_cast<void*>(address), words, 4 * count);
+  announce_store();
 }
 
 // The target holds NaN from the start of a copy to the wait for it: the device may write it at any time between.
@@ -252,6 +309,7 @@ extern "C" const char* run_launch(void (*kernel)(), uint blocks, uint threads, u
                                   uint array_count, uint resident, uint seed) {
   launch = {kernel, shared_size, {arrays, arrays + array_count}};
   fault.clear();
+  forget_async_work();
   std::mt19937 random(seed);
   std::vector<uint> unstarted(blocks);
   std::iota(unstarted.begin(), unstarted.end(), 0);
@@ -273,13 +331,13 @@ extern "C" const char* run_launch(void (*kernel)(), uint blocks, uint threads, u
       continue;
     }
     uint& runnable = block->warps[warp].runnable;
-    for (uint rounds = 1 << random() % 12; rounds && runnable; rounds--)
+    for (launch.rounds = 1 << random() % 12; launch.rounds && runnable; launch.rounds--)
       for (uint i = 0, order = random() % WARP; i < WARP; i++) {
         if (runnable >> (i ^ order) & 1) run(block->threads[warp * WARP + (i ^ order)]);
         if (!fault.empty()) return fault.c_str();
       }
   }
   for (Block& block : places)
-    if (block.live) fault = "a deadlock in block " + std::to_string(block.index);
+    if (block.live) fault = "a deadlock in block " + std::to_string(block.index) + who_waits_where(block);
   return fault.c_str();
 }

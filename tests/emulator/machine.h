@@ -2,10 +2,28 @@
 #pragma once
 #include "cuda_shim.h"
 
-constexpr int WARP = 32;
+constexpr int WARP = 32, NAN_BYTE = 0xFF;
 
 // Waits for the whole warp. The last lane to arrive runs `operation` on every lane's `operands`.
 void across_warp(void (*operation)(void* const* operands), void* operands);
 
 // The bytes behind a 32-bit shared address, which must be inside the block's memory and a multiple of `size`.
 uchar* shared_bytes(uint address, uint size);
+
+// Ends the launch with a fault.
+[[noreturn]] void fail(const char* what);
+void check_global_access(const void* pointer, uint size);
+
+// A report of a deadlock names `what` and `number`. Only a thread of the same block can wake a sleeper.
+void sleep_at(const char* what, int number);
+void wake_thread(uint index);
+
+// Ends this warp's turn, so that a warp that it has just woken may overtake it.
+void give_way();
+
+// ptx.cpp: the value of each float16 or bfloat16 code.
+const float* values_of_codes(bool bfloat);
+
+// hopper.cpp: called at the start of a launch, and by the last thread of a block.
+void forget_async_work();
+void end_async_work();

@@ -85,6 +85,8 @@ template <const Format& format> void multiply(void* const* lanes) {
 
 }  // namespace
 
+const float* values_of_codes(bool bfloat) { return (bfloat ? bf16 : f16).values.data(); }
+
 void __syncwarp() { across_warp([](void* const*) {}, nullptr); }
 
 uint __ballot_sync(uint, int predicate) {
@@ -141,3 +143,21 @@ void ptx_ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16(uint& r0, uint& r1, uint
   }
 DEFINE_MMA(f16)
 DEFINE_MMA(bf16)
+
+void ptx_mma_sync_aligned_m16n8k8_row_col_f32_tf32_tf32_f32(
+    float& d0, float& d1, float& d2, float& d3, uint a0, uint a1, uint a2, uint a3, uint b0, uint b1, float c0,
+    float c1, float c2, float c3) {
+  Product own{{a0, a1, a2, a3}, {b0, b1}, {c0, c1, c2, c3}};
+  across_warp([](void* const* lanes) {
+    auto value = [](uint word) { return double(__builtin_bit_cast(float, word & 0xFFFFE000)); };
+    for (int lane = 0; lane < WARP; lane++)
+      for (int i = 0; i < 4; i++) {
+        double sum = of<Product>(lanes, lane).c[i];
+        for (int inner = 0; inner < 8; inner++)
+          sum += value(of<Product>(lanes, lane / 4 * 4 + inner % 4).a[i / 2 + inner / 4 * 2]) *
+                 value(of<Product>(lanes, (lane % 4 * 2 + i % 2) * 4 + inner % 4).b[inner / 4]);
+        of<Product>(lanes, lane).c[i] = sum;
+      }
+  }, &own);
+  d0 = own.c[0], d1 = own.c[1], d2 = own.c[2], d3 = own.c[3];
+}

@@ -15,6 +15,7 @@ from attn_tune.targets.cuda.compiler import generate_module
 from attn_tune.targets.llvm.device import CpuTarget
 from attn_tune.targets.lowering import object_code
 from emulator.build import Kernel, machine
+from emulator.tensor_maps import with_emulated_encoder
 
 SHARED_BYTES = {"sm_80": 163 * 1024, "sm_90a": 227 * 1024}
 RESIDENT_BLOCKS = (1, 2, 5, 16)
@@ -58,7 +59,7 @@ class EmulatedGpu(CpuTarget):
         symbol = f"emulated_{next(_serial_numbers)}"
         module = generate_module(program, _HostMemoryDialect(self.device), symbol)
         kernel = Kernel(module.imports[0].inspect_source("cuda"))
-        host = load_object(Binary(symbol, object_code(module), b"", ""))[symbol]
+        host = load_object(Binary(symbol, with_emulated_encoder(object_code(module)), b"", ""))[symbol]
         ranges: list[int] = []
         # Host code that finds no kernel among its module's imports looks for a global function.
         tvm_ffi.register_global_func(kernel.name, self.launcher(kernel, ranges))

@@ -45,7 +45,7 @@ def run(body, blocks=1, seed=0):
         ("if (thread < 32) __syncthreads();", "deadlock"),
         ("if (thread % 2) __syncwarp(); else __ballot_sync(~0u, 1);", "different instructions"),
         (
-            'do { asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(data));\n} while (!seen);',
+            "data[0] = ~0u; uint words[2]; do peek(words, 2, data); while (words[0] == ~0u);",
             "dead",
         ),
     ],
