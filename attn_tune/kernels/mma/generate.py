@@ -18,9 +18,10 @@ from attn_tune.kernels.emit import (
     when,
 )
 from attn_tune.kernels.memory import Memory
+from attn_tune.kernels.mma.float32 import Float32Products
 from attn_tune.kernels.mma.layout import Seat
 from attn_tune.kernels.mma.loads import KeyLoader, copy_queries, rotate_rows
-from attn_tune.kernels.mma.products import Products
+from attn_tune.kernels.mma.products import Fp8Products, Products
 from attn_tune.kernels.mma.rules import MmaTiling
 from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.block import Staging, Sums, block_launch
@@ -28,6 +29,9 @@ from attn_tune.kernels.pieces.copies import await_copies, commit_copies
 from attn_tune.kernels.pieces.fragments import FragmentRows
 from attn_tune.kernels.pieces.rope import TileRows
 from attn_tune.kernels.pieces.tile import Tile
+from attn_tune.problem.dtypes import FP8
+
+PRODUCTS = {FP8: Fp8Products, "float32": Float32Products}
 
 
 def generate(access: Access, tiling: MmaTiling, dialect: CudaDialect) -> list[Launch]:
@@ -44,7 +48,7 @@ def _attend(tiling: MmaTiling, dialect: CudaDialect, tile: Tile, place: Place, s
         return loader.look_up(steps.first_key(step), step < end)
 
     def copy(step: Expr, entries: list[list[Expr]], slot: Expr) -> None:
-        with when(step < end):
+        with when(all_of(step < end, loader.takes_part)):
             loader.copy(steps.first_key(step), entries, slot)
         commit_copies()
 
@@ -104,7 +108,8 @@ def _attend(tiling: MmaTiling, dialect: CudaDialect, tile: Tile, place: Place, s
 
 class _Warp:
     def __init__(self, seat: Seat, tile: Tile, dialect: CudaDialect) -> None:
-        self._seat, self._tile, self._tiling, self._products = seat, tile, seat.tiling, Products(seat, dialect)
+        self._seat, self._tile, self._tiling = seat, tile, seat.tiling
+        self._products = PRODUCTS.get(seat.tiling.spec.kv_dtype, Products)(seat, dialect)
         self._rows = FragmentRows(
             tile, dialect, seat.lane, seat.first_row, seat.tiling.warp_rows, seat.tiling.most_rows
         )

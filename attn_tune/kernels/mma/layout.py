@@ -7,7 +7,7 @@ from attn_tune.kernels.dialects.dialect import Place
 from attn_tune.kernels.emit import Expr, cast, divide, let, remainder
 from attn_tune.kernels.gpu_rules import LINE_BYTES
 from attn_tune.kernels.memory import Memory
-from attn_tune.kernels.mma.rules import MmaTiling
+from attn_tune.kernels.mma.rules import MAX_WARPS, MmaTiling
 from attn_tune.kernels.pieces.copies import CHUNK_BYTES, LINE_CHUNKS
 
 
@@ -26,14 +26,17 @@ class Seat:
     shared_base: Expr  # its address as PTX wants it
     thread: Expr
     lane: Expr
+    warp: Expr
     team: Expr
     team_warp: Expr
+    dim_warp: Expr
     first_row: Expr  # of this warp, in the tile
     first_column: Expr  # of this warp, in the output
 
     @classmethod
     def of(cls, tiling: MmaTiling, place: Place, shared: Memory) -> "Seat":
-        warp = divide(place.thread, WARP)
+        warp = let("warp", divide(place.thread, WARP))
+        dim_warp = let("dim_warp", remainder(warp, tiling.dim_warps))
         team_warp = let("team_warp", remainder(warp, tiling.team_warps))
         return cls(
             tiling,
@@ -41,10 +44,12 @@ class Seat:
             shared_address(shared),
             place.thread,
             let("lane", remainder(place.thread, WARP)),
+            warp,
             let("team", divide(warp, tiling.team_warps)) if tiling.teams > 1 else 0,
             team_warp,
+            dim_warp,
             let("warp_row", divide(team_warp, tiling.dim_warps) * tiling.warp_rows),
-            let("warp_column", remainder(team_warp, tiling.dim_warps) * tiling.warp_dims),
+            let("warp_column", dim_warp * tiling.warp_dims),
         )
 
     def k_tile(self, slot: Expr) -> Expr:
@@ -53,6 +58,10 @@ class Seat:
 
     def v_tile(self, slot: Expr) -> Expr:
         return self.k_tile(slot) + (0 if self.tiling.spec.v_in_k else self.tiling.keys * self.tiling.k_row_bytes)
+
+    def sync_dim_warps(self) -> None:
+        barrier = 1 + MAX_WARPS + divide(self.warp, self.tiling.dim_warps)
+        ptx("bar.sync", cast(barrier, "uint32"), self.tiling.dim_warps * WARP)
 
     def sync_team(self) -> None:
         if self.tiling.team_warps == 1:

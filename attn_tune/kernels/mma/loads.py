@@ -45,7 +45,9 @@ class KeyLoader:
 
     def __init__(self, seat: Seat, tile: Tile) -> None:
         self._seat, self._tile = seat, tile
-        self._warp_rows = seat.tiling.keys // seat.tiling.team_warps
+        self._warp_rows = max(seat.tiling.keys // seat.tiling.team_warps, ROWS_AT_ONCE)
+        copying = seat.tiling.keys // self._warp_rows
+        self.takes_part = copying == seat.tiling.team_warps or seat.team_warp < copying
         self._first_row = let("copy_row", seat.team_warp * self._warp_rows + divide(seat.lane, LINE_CHUNKS))
         run = tile.access.keys.run_length(self._warp_rows)
         self._rows_per_entry = run if run % ROWS_AT_ONCE == 0 else ROWS_AT_ONCE

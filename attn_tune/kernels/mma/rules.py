@@ -32,32 +32,39 @@ class MmaTiling(GpuTiling):
     def refusal(cls, spec: Spec, device: Device) -> str | None:
         reasons = {
             "it needs sm_80 or later": device.capability < 80,
-            "its products would round float32 inputs": spec.dtype == "float32",
+            "it cannot join float32 queries with an FP8 cache": spec.dtype == "float32" and spec.fp8,
             f"it needs rows that start at multiples of {ALIGNMENT_BYTES} bytes": not spec.aligned,
             "it reads FP8 on sm_89 or later": spec.fp8 and device.capability < 89,
             "it needs rotary_dim to be a multiple of 16": spec.rotary_dim % 16 > 0,
-            "it cannot rotate keys that are FP8 or also the values": spec.rotary_dim and (spec.fp8 or spec.v_in_k),
+            "it rotates only 16-bit keys that are not also the values": spec.rotary_dim
+            and (item_bytes(spec.kv_dtype) != 2 or spec.v_in_k),
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
     @classmethod
     def preferred(cls, spec: Spec, shape: Shape, device: Device) -> Mapping[str, int]:
-        rows, wide = mean_rows(spec, shape), max(spec.head_dim, spec.v_dim) > 128
-        dim_warps = power_of_two(spec.v_dim / (128 if rows <= 16 else 256))
-        warp_rows = 32 if (rows > 512 or 16 < rows <= 32) and not wide else 16
-        row_warps = min(power_of_two(rows / warp_rows), 4)
-        narrow = spec.head_dim * item_bytes(spec.kv_dtype) <= 128
+        """In decode a warp's step is 8 KiB, and a multiprocessor has about 64 KiB on its way."""
+        rows, size = mean_rows(spec, shape), item_bytes(spec.kv_dtype)
+        few, wide = rows <= 32 or spec.decode, max(spec.head_dim, spec.v_dim) > 128
+        dim_warps = min(power_of_two(spec.v_dim / (128 if few or size == 4 else 256)), 4)
+        warp_rows = 32 if (rows > 512 or 16 < rows <= 32) and not wide and size < 4 else 16
+        row_warps = (
+            1 if few and rows * spec.v_dim <= 8192 else min(power_of_two(rows / warp_rows), 4, MAX_WARPS // dim_warps)
+        )
+        warp_key_bytes = (spec.head_dim + (0 if spec.v_in_k else spec.v_dim)) * size / dim_warps
+        if row_warps == 1:
+            keys = min(max(power_of_two(6144 / warp_key_bytes), 16), 64)
+        else:
+            keys = 16 if wide and size == 4 else 32 if wide or size == 4 or warp_rows * spec.v_dim > 2048 else 64
         return {
             "warp_rows": warp_rows,
             "row_warps": row_warps,
-            "key_warps": max(4 // (row_warps * dim_warps), 2 if row_warps == 1 else 1),
+            "key_warps": max(4 // (row_warps * dim_warps), 1),
             "dim_warps": dim_warps,
-            "keys": min(
-                warp_rows * row_warps * (2 if narrow else 1), 32 if wide or warp_rows * spec.v_dim > 2048 else 64
-            ),
-            "stages": 2 if wide or (warp_rows > 16 and row_warps == 1) else 3,
-            "blocks": 1 if rows <= 32 else 2,
-            "partitions": 8 if rows <= 32 else 4,
+            "keys": keys,
+            "stages": 2 if wide and row_warps > 1 else 3,
+            "blocks": 1 if rows <= 8 and size > 1 and not spec.rotary_dim else 3,
+            "partitions": 8 if few else 3,
             "partition_keys": 64 if rows <= 8 else 128 if rows <= 32 else 256,
         }
 
@@ -84,18 +91,23 @@ class MmaTiling(GpuTiling):
 
     @property
     def score_dims(self) -> int:
-        """The head, padded with zeros to whole fragments."""
-        return ceil_to(self.spec.head_dim, self.fragment_dims)
+        """The head, padded with zeros to whole fragments for each warp that divides it."""
+        return ceil_to(self.spec.head_dim, self.fragment_dims * self.dim_warps)
+
+    @property
+    def warp_score_dims(self) -> int:
+        return self.score_dims // self.dim_warps
 
     @property
     def warp_dims(self) -> int:
         """Output columns of one warp. Warps divide a head at line boundaries, where the swizzle repeats."""
         line_dims = LINE_BYTES // item_bytes(self.spec.kv_dtype)
-        return ceil_to(-(-self.spec.v_dim // self.dim_warps), line_dims if self.dim_warps > 1 else self.fragment_dims)
+        by_lines = self.dim_warps > 1 or self.spec.dtype == "float32"
+        return ceil_to(-(-self.spec.v_dim // self.dim_warps), line_dims if by_lines else self.fragment_dims)
 
     @property
     def q_row_bytes(self) -> int:
-        return ceil_to(2 * self.score_dims, LINE_BYTES)
+        return ceil_to(item_bytes(self.spec.dtype) * self.score_dims, LINE_BYTES)
 
     @property
     def k_row_bytes(self) -> int:
@@ -116,8 +128,18 @@ class MmaTiling(GpuTiling):
         return self.tile_rows * self.q_row_bytes
 
     @property
-    def loop_bytes(self) -> int:
+    def pipeline_bytes(self) -> int:
         return self.q_bytes + self.teams * self.stages * self.stage_bytes
+
+    @property
+    def loop_bytes(self) -> int:
+        """Warps that divide a head also pass each other their parts of the scores."""
+        exchange = 4 * self.warp_rows * self.keys * self.team_warps * self.teams if self.dim_warps > 1 else 0
+        return self.pipeline_bytes + exchange
+
+    @property
+    def query_registers(self) -> int:
+        return self.warp_rows * self.warp_score_dims * item_bytes(self.spec.dtype) // 128
 
     @property
     def fragment_registers(self) -> int:
@@ -126,19 +148,22 @@ class MmaTiling(GpuTiling):
 
     @property
     def q_in_registers(self) -> bool:
-        return self.fragment_registers + self.warp_rows * self.score_dims // 64 <= REGISTERS_WITH_Q
+        return self.fragment_registers + self.query_registers <= REGISTERS_WITH_Q
 
     @property
     def registers(self) -> int:
-        queries = self.warp_rows * self.score_dims // 64 if self.q_in_registers else 0
-        return self.fragment_registers + queries + OTHER_REGISTERS
+        others = OTHER_REGISTERS * (2 if self.spec.dtype == "float32" else 1)
+        return self.fragment_registers + self.query_registers * self.q_in_registers + others
 
     @property
     def fits(self) -> bool:
         return (
             self.warp_rows % 16 == 0
             and self.keys % 16 == 0
-            and self.keys % (4 * self.team_warps) == 0  # a warp copies four rows at a time
+            and (
+                self.keys % (4 * self.team_warps) == 0 or self.keys < 4 * self.team_warps
+            )  # it copies four rows at a time
+            and self.dim_warps in (1, 2, 4)
             and self.stages >= 2
             and self.team_warps * self.teams <= MAX_WARPS
             and self.warp_dims * (self.dim_warps - 1) < self.spec.v_dim
@@ -150,6 +175,6 @@ class MmaTiling(GpuTiling):
         fewest_rows = min(mean_rows(self.spec, shape) / 8, 32)
         return (
             fewest_rows <= self.tile_rows <= max(16, power_of_two(most_rows(self.spec, shape)))
-            and (self.dim_warps == 1 or self.warp_dims >= 128)
+            and (self.dim_warps == 1 or self.warp_dims * item_bytes(self.spec.dtype) >= 256)
             and self.block_threads >= 64
         )

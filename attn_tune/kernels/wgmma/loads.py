@@ -52,7 +52,9 @@ class TensorMap:
         require(
             rising, f"{name} must have rows that start at multiples of {ALIGNMENT_BYTES} bytes, at rising addresses"
         )
-        addresses = [reinterpret("uint64", memory.pointer) for memory in (cache, access.q)]
+        addresses = [
+            reinterpret("uint64", memory.pointer) + cast(2 * memory.base, "uint64") for memory in (cache, access.q)
+        ]
         data = reinterpret(pointer_type(cache.dtype), select(all_of(count > 0, tokens > 0), *addresses))  # never null
         extents = width, maximum(tokens, 1), access.spec.kv_heads, maximum(count, 1)
         handle = IRBuilder.name(f"{name}_map", T.Bind(T.tvm_stack_alloca("tensormap", 1), T.handle("tensormap")))

@@ -1,0 +1,72 @@
+"""Float32 products on tensor cores, at float32's accuracy.
+
+A number is the sum of two TF32 numbers, and a product is three mma.m16n8k8: high x high, low x high and high x low.
+Tensor cores round their sums toward zero, an error that would grow with the number of keys, so each step's sums start
+from zero and are added to the running ones by ordinary additions.
+"""
+
+from itertools import product
+
+from attn_tune.kernels.dialects.cuda import ptx
+from attn_tune.kernels.emit import Expr, Local, bits_as, cast, let
+from attn_tune.kernels.gpu_rules import LINE_BYTES
+from attn_tune.kernels.mma.products import Fragment, Products
+from attn_tune.kernels.pieces.copies import swizzled
+
+DROPPED_BITS = 13
+
+
+def _split(words: Fragment, rounded: bool) -> Fragment:
+    """The high parts, then the low ones. Tensor cores drop the low bits themselves, so truncating is cheaper."""
+    high = [let("high", word + cast(1 << DROPPED_BITS - 1, "uint32")) if rounded else word for word in words]
+    kept = [bits_as(word & cast(2**32 - 2**DROPPED_BITS, "uint32"), "float32") for word in high]
+    return high + [let("low", bits_as(bits_as(x, "float32") - y, "uint32")) for x, y in zip(words, kept, strict=True)]
+
+
+def _multiply(large: Fragment, small: Fragment, left: Fragment, right: Fragment) -> None:
+    for sums, a, b in ((small, left[4:], right[:2]), (small, left[:4], right[2:]), (large, left[:4], right[:2])):
+        ptx("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32", *sums, *a, *b, *sums)
+
+
+class Float32Products(Products):
+    interleaved = 4
+
+    def _own_scores(self, slot: Expr) -> Local:
+        self._small = Local("small_terms", (len(self._row_tiles), self._tiling.keys // 8, 4), fill=0.0)
+        scores = super()._own_scores(slot)
+        for index in product(*map(range, scores.shape)):
+            scores[index] += self._small[index]
+        return scores
+
+    def _add_scores(self, scores: Local, keys: int, queries: list[Fragment], words: Fragment) -> None:
+        right = _split(words, rounded=False)
+        for tile in self._row_tiles:
+            _multiply(scores.row(tile, keys), self._small.row(tile, keys), _split(queries[tile], rounded=True), right)
+
+    def add_values(self, weights: Local, slot: Expr) -> None:
+        """A lane weighs key 2 (lane % 4) and the next. It reads four columns of each, one for each accumulator."""
+        seat, tiling, words = self._seat, self._tiling, self._seat.shared.viewed_as("uint32")
+        eights, chunk = range(tiling.keys // 8), self._first_chunk + (seat.lane >> 2)
+        rows = [
+            let("v_row", seat.v_tile(slot) + swizzled(2 * (seat.lane & 3) + i, chunk, tiling.v_row_bytes))
+            for i in (0, 1)
+        ]
+        left = {
+            (tile, eight): _split([bits_as(weights[tile, eight, e], "uint32") for e in (0, 2, 1, 3)], rounded=True)
+            for tile in self._row_tiles
+            for eight in eights
+        }
+        for line in range(tiling.warp_dims // 32):
+            fresh = Local("fresh_sums", (len(self._row_tiles), 4, 4), fill=0.0)
+            for eight in eights:
+                values = Local("values", (2, 4), "uint32")
+                for i, row in enumerate(rows):
+                    values[i, 0] = words.load(
+                        row + line * LINE_BYTES + 8 * eight * tiling.v_row_bytes >> 2, 4, aligned=True
+                    )
+                for column in range(4):
+                    right = _split([values[0, column], values[1, column]], rounded=False)
+                    for tile in self._row_tiles:
+                        _multiply(fresh.row(tile, column), fresh.row(tile, column), left[tile, eight], right)
+            for tile, column, element in product(self._row_tiles, range(4), range(4)):
+                self.sums[tile, 4 * line + column, element] += fresh[tile, column, element]
