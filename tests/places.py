@@ -60,7 +60,7 @@ def on(*names: str):
     return pytest.mark.parametrize("place", [named(name) for name in names], indirect=True)
 
 
-EACH_FAMILY = ("cpu", "emulator-simt", "emulator-mma", "gpu-simt", "gpu-mma")
+EACH_FAMILY = ("cpu", "emulator-simt", "emulator-mma", "emulator-wgmma", "gpu-simt", "gpu-mma", "gpu-wgmma")
 on_each_target = on("cpu", "emulator", "gpu")
 
 

@@ -21,7 +21,7 @@ from attn_tune.targets.cuda.compiler import generate_module
 
 A100, H100 = Device("cuda", "A100", "sm_80", 108, 32, 163 * 1024), Device("cuda", "H100", "sm_90a", 132, 32, 227 * 1024)
 AVX2 = Device("llvm", "any", "x86-64-v3", 8, 8)
-CUDA_FAMILIES = [family.family for family in families_on(A100)]
+GENERAL_FAMILIES = [family.family for family in families_on(A100) if not family.specialist]
 on_each_architecture = pytest.mark.parametrize("device", [A100, H100], ids=lambda device: device.arch)
 ELF = b"\x7fELF"
 
@@ -32,12 +32,17 @@ def default_program(family, workload, device):
 
 @on_each_architecture
 @pytest.mark.parametrize("name", ["decode", "rope-partial-interleaved", "options-together"])
-@pytest.mark.parametrize("family", CUDA_FAMILIES)
+@pytest.mark.parametrize("family", GENERAL_FAMILIES)
 def test_attention_compiles_to_a_cubin(family, name, device):
     workload = CASES[name]
     if FAMILIES[family].refusal(workload.spec, device):
         workload = changed(name, kv_dtype=None)
     assert ELF in compile_program(default_program(family, workload, device), device).device_module
+
+
+@pytest.mark.parametrize("name", ["prefill", "dense-padded", "mla"])
+def test_wgmma_compiles_to_a_cubin(name):
+    assert ELF in compile_program(default_program("wgmma", CASES[name], H100), H100).device_module
 
 
 @on_each_architecture
@@ -76,7 +81,7 @@ def test_keys_are_loaded_16_bytes_at_a_time():
     assert reads and all("= *(uint4*)" in line for line in reads)
 
 
-@pytest.mark.parametrize("family", ["cpu", *CUDA_FAMILIES])
+@pytest.mark.parametrize("family", ["cpu", *GENERAL_FAMILIES])
 def test_an_option_that_is_off_leaves_no_trace(family):
     def names(workload):
         dialect = CpuDialect(AVX2) if family == "cpu" else CudaDialect(H100)

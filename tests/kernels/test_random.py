@@ -12,7 +12,16 @@ from attn_tune.kernels.families import FAMILIES, is_legal
 from attn_tune.measure.cases import random_case
 from attn_tune.space.config import Config
 
-DRAWS = {"cpu": 16, "emulator-simt": 10, "emulator80-simt": 4, "emulator-mma": 20, "gpu-simt": 40, "gpu-mma": 60}
+DRAWS = {
+    "cpu": 16,
+    "emulator-simt": 10,
+    "emulator80-simt": 4,
+    "emulator-mma": 20,
+    "emulator-wgmma": 12,
+    "gpu-simt": 40,
+    "gpu-mma": 60,
+    "gpu-wgmma": 60,
+}
 MOST_TRIES = 100_000
 
 
