@@ -9,9 +9,9 @@ import click
 
 from attn_tune.commands.printing import print_json
 from attn_tune.errors import AttnTuneError, InputError
-from attn_tune.kernels.programs import Attention
 from attn_tune.measure.builders import Builders
 from attn_tune.problem.workload import Workload
+from attn_tune.runtime.dispatcher import Dispatcher
 from attn_tune.runtime.sources import Source
 from attn_tune.store.cache import KernelCache
 from attn_tune.targets.target import Target
@@ -34,17 +34,10 @@ class Script(click.Command):
 def compile_all(source: Source, target: Target, workloads: Iterable[Workload]) -> None:
     """Fills the kernel cache on all cores. A kernel that does not compile fails later, in its own row."""
     with Builders(target.device) as builders:
-        builds = {builders.build(_program(source, target, workload)) for workload in workloads}
+        builds = {builders.build(program) for program in Dispatcher.over(source).programs(workloads, target.device)}
         for build in builds:
             if build.exception() is None:
                 KernelCache().put(build.result())
-
-
-def _program(source: Source, target: Target, workload: Workload) -> Attention:
-    shape = workload.shape
-    if workload.spec.layout == "ragged" or (workload.spec.paged and (workload.q_lens != 1).any()):
-        shape = shape._replace(max_q_len=None)  # a call with q_indptr cannot see it
-    return Attention(workload.spec, source.choose(workload.spec, shape, target.device).config)
 
 
 class Report:

@@ -94,7 +94,13 @@ class Workload:
             capacity = int(pages.sum() // batch if spec.page_list == "csr" else pages.max()) * spec.page_size
         elif spec.layout == "ragged":
             capacity = int(self.kv_lens.sum() // batch)
-        return Shape(batch, int(self.q_lens.sum()), min(capacity, self.window or capacity), int(self.q_lens.max()))
+        seen = int(self.q_lens.max()) if self.has_same_q_lens else None
+        return Shape(batch, int(self.q_lens.sum()), min(capacity, self.window or capacity), seen)
+
+    @property
+    def has_same_q_lens(self) -> bool:
+        """In a way that its call shows: with no q_indptr."""
+        return self.spec.layout == "dense" or (self.spec.paged and bool((self.q_lens == 1).all()))
 
     def without_sharing(self) -> list["Workload"]:
         """Plain workloads that stand for the launches of this one: all queries on the prefix, then the own keys."""
@@ -217,7 +223,8 @@ def as_workloads(values: Iterable[Workload | Mapping[str, Any]] | str | Path) ->
         return read_workloads(values)
     if not isinstance(values, Workload | Iterable):
         raise InputError(f"workloads is {values!r:.60}; it must be a list of workloads, or the path of a file of them")
-    return [as_workload(values)] if isinstance(values, Workload | Mapping) else list(map(as_workload, values))
+    entries: Iterable[Any] = [values] if isinstance(values, Workload | Mapping) else values
+    return list(map(as_workload, entries))
 
 
 def read_workloads(path: str | Path) -> list[Workload]:

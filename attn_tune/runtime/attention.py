@@ -107,10 +107,10 @@ def _starts_like(v: Any, k: Any) -> bool:
 
 
 def _check_names(layout: str, tensors: Tensors, settings: Settings, names: dict[str, str]) -> None:
-    own = (*POSITIONAL[layout], *(("q_indptr", "kv_layout") if layout == "paged" else ()))
+    own = (*POSITIONAL[layout], "out", *(("q_indptr", "kv_layout") if layout == "paged" else ()))
     for name in (*tensors, *settings):
         if name not in own:
-            one_of("option", OPTION_NAMES.get(name, name), Options.__annotations__)
+            one_of("option", OPTION_NAMES.get(name, name), [*Options.__annotations__, "out"])
     check_are_plain(tensors, (*NUMBERS, "kv_layout"))
     misplaced = {
         name: value for name, value in settings.items() if name not in (*NUMBERS, "kv_layout", *OPTION_NAMES.values())

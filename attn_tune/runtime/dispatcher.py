@@ -16,13 +16,14 @@ from attn_tune.problem.files import as_path
 from attn_tune.problem.rope import Rope
 from attn_tune.problem.spec import LAYOUTS
 from attn_tune.problem.workload import Workload, as_workload, as_workloads
-from attn_tune.runtime.attention import plan_attention
+from attn_tune.runtime.attention import POSITIONAL, plan_attention
 from attn_tune.runtime.bundle import Bundle
 from attn_tune.runtime.checks import Tensors
 from attn_tune.runtime.libraries import Tensor, library_of
 from attn_tune.runtime.merge import named_parts, plan_merge
 from attn_tune.runtime.options import ARRAY_NAMES, Options, Settings
 from attn_tune.runtime.parts import workload_parts
+from attn_tune.runtime.plan import Plan
 from attn_tune.runtime.scatter import plan_append, plan_split
 from attn_tune.runtime.sources import Source, Tuned
 from attn_tune.runtime.table import Choice
@@ -33,6 +34,7 @@ BUNDLE_VARIABLE = "ATTN_TUNE_BUNDLE"
 MAX_PLANS = 4096
 Planner = Callable[[Source, Tensors, Settings], Callable[..., Any]]
 _ATTENTION: dict[str, Planner] = {layout: partial(plan_attention, layout) for layout in LAYOUTS}
+GIVEN = {layout: (*names, *["q_indptr"] * (layout == "paged"), "out") for layout, names in POSITIONAL.items()}
 _PLAIN = (bool, int, float, str, Rope, np.generic, Number)
 _is_plain: Callable[[type], bool] = cache(lambda kind: issubclass(kind, _PLAIN))
 _form_of = attrgetter("__class__", "dtype", "shape")
@@ -54,24 +56,34 @@ class Dispatcher:
     def _use(self, source: Source) -> None:
         self._source = source
         self._plans: dict[Hashable, Callable[..., Any]] = {}
+        self._shortcuts: dict[Hashable, Callable[..., Any] | None] = {}
         _live.add(self)
 
     def reload(self) -> None:
         """Reads the winners again, for use after another process has searched."""
         self._source.forget_choices()
         self._plans.clear()
+        self._shortcuts.clear()
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Unpack[Options]) -> Any:
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, *, out: Tensor | None = None, **options: Unpack[Options]
+    ) -> Any:
         """Attention over q, k and v of shape [batch, tokens, heads, dim]."""
-        return self._call(_ATTENTION["dense"], {"q": q, "k": k, "v": v}, options)
+        return self._attend("dense", (q, k, v, out), v, options)
 
     def varlen_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, q_indptr: Tensor, kv_indptr: Tensor, **options: Unpack[Options]
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        q_indptr: Tensor,
+        kv_indptr: Tensor,
+        *,
+        out: Tensor | None = None,
+        **options: Unpack[Options],
     ) -> Any:
         """Attention over sequences laid end to end in [all tokens, heads, dim], with offsets [batch + 1]."""
-        return self._call(
-            _ATTENTION["ragged"], {"q": q, "k": k, "v": v, "q_indptr": q_indptr, "kv_indptr": kv_indptr}, options
-        )
+        return self._attend("ragged", (q, k, v, q_indptr, kv_indptr, out), q_indptr, options)
 
     def paged_attention(
         self,
@@ -82,11 +94,43 @@ class Dispatcher:
         kv_lens: Tensor,
         q_indptr: Tensor | None = None,
         kv_layout: str = "NHD",
+        *,
+        out: Tensor | None = None,
         **options: Unpack[Options],
     ) -> Any:
         """Attention of q, [all tokens, heads, dim], over a paged cache. Without q_indptr a sequence has one query."""
-        tensors = {"q": q, "k": k_pages, "v": v_pages, "page_table": page_table, "kv_lens": kv_lens}
-        return self._call(_ATTENTION["paged"], tensors, {"q_indptr": q_indptr, "kv_layout": kv_layout, **options})
+        options["kv_layout"] = kv_layout  # type: ignore[typeddict-unknown-key]
+        return self._attend("paged", (q, k_pages, v_pages, page_table, kv_lens, q_indptr, out), page_table, options)
+
+    def _attend(self, layout: str, given: tuple[Tensor, ...], sizing: Tensor, options: Mapping[str, Any]) -> Any:
+        """Tries a shortcut. Its key holds only what chooses a kernel, since that kernel checks the rest."""
+        q, k = given[0], given[1]
+        try:
+            key = (
+                layout,
+                q.shape,
+                q.dtype,
+                q.device,
+                k.shape,
+                k.dtype,
+                sizing.shape,
+                *map(type, given),
+                *options.items(),
+            )
+            if shortcut := self._shortcuts.get(key):
+                return shortcut(given)
+        except (AttributeError, TypeError, ValueError, RuntimeError, BufferError):  # the long way says what is wrong
+            key = None
+        names, required = GIVEN[layout], len(POSITIONAL[layout])
+        tensors = dict(zip(names[:required], given, strict=False))
+        plan, stream = self._plan(
+            _ATTENTION[layout], tensors, dict(zip(names[required:], given[required:], strict=True), **options)
+        )
+        result = plan(tensors, stream)
+        plain = stream is None and all(x is None or _is_plain(type(x)) for x in options.values())
+        if plain and key and key not in self._shortcuts and isinstance(plan, Plan):
+            _remember(self._shortcuts, key, plan.shortcut(names))
+        return result
 
     def attend(self, layout: str, tensors: Mapping[str, Tensor], options: Mapping[str, Any]) -> Any:
         """Any of the three calls, from the form in which `problem.call.Call` holds its arguments."""
@@ -165,6 +209,11 @@ class Dispatcher:
             self._source.function(program, place)
 
     def _call(self, planner: Planner, tensors: Tensors, options: Mapping[str, Any]) -> Any:
+        plan, stream = self._plan(planner, tensors, options)
+        return plan(tensors, stream)
+
+    def _plan(self, planner: Planner, tensors: Tensors, options: Mapping[str, Any]) -> tuple[Callable[..., Any], Any]:
+        """Also the stream. Adds the options that are tensors to `tensors`."""
         settings, stream = {}, None
         for name, value in options.items():
             if value is None:
@@ -179,13 +228,16 @@ class Dispatcher:
             lead, *_ = given = tensors.values()
             key = (planner, library_of(type(lead)).place(lead), *settings.items(), *tensors, *map(_form_of, given))
         except (AttributeError, BufferError):  # not a tensor: the planner says which
-            return planner(self._source, tensors, settings)(tensors, stream)
-        plan = self._plans.get(key)
-        if plan is None:
-            if len(self._plans) >= MAX_PLANS:
-                self._plans.clear()
-            plan = self._plans[key] = planner(self._source, tensors, settings)
-        return plan(tensors, stream)
+            return planner(self._source, tensors, settings), stream
+        if (plan := self._plans.get(key)) is None:
+            _remember(self._plans, key, plan := planner(self._source, tensors, settings))
+        return plan, stream
+
+
+def _remember(known: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(known) >= MAX_PLANS:
+        known.clear()
+    known[key] = value
 
 
 def _beyond_qkv(tensors: Mapping[str, Tensor]) -> Tensors:

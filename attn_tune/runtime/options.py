@@ -48,7 +48,6 @@ class Options(TypedDict, total=False):
     max_q_len: int | None
     max_kv_len: int | None
     return_lse: bool
-    out: Tensor | None
     stream: Any
 
 

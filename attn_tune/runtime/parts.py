@@ -50,5 +50,4 @@ def parts_of(spec: Spec, shape: Shape, prefix: Prefix | None, same_q_lens: bool)
 
 def workload_parts(workload: Workload) -> list[Part]:
     spec, prefix = workload.spec, Prefix(1, workload.shared_prefix) if workload.shared_prefix else None
-    same_q_lens = spec.layout == "dense" or (spec.paged and bool((workload.q_lens == 1).all()))
-    return parts_of(spec, workload.shape, prefix, same_q_lens)
+    return parts_of(spec, workload.shape, prefix, workload.has_same_q_lens)

@@ -1,7 +1,7 @@
 """A plan: all that follows from a call's types, shapes and options, worked out once and then run many times."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import itemgetter
@@ -72,13 +72,17 @@ class Plan:
         self._unaligned: Plan | None = None
 
     @cached_property
-    def _launches(self) -> list[_Launch]:
-        return [self._prepared(step) for step in self._recipe.steps(self._aligned)]
+    def _steps(self) -> list[Step]:
+        return self._recipe.steps(self._aligned)
 
-    def _prepared(self, step: Step) -> _Launch:
+    @cached_property
+    def _launches(self) -> list[_Launch]:
+        return [self._prepared(step, self._names) for step in self._steps]
+
+    def _prepared(self, step: Step, given: Sequence[str]) -> _Launch:
         function = self._target.keeping_current_device(self._source.function(step.program, self._target))
         constants = step.constants | {"units": self._target.device.units, ABSENT: None}
-        places = [*self._names, *(Scratch._fields if step.scratch else ()), *constants]
+        places = [*given, *(Scratch._fields if step.scratch else ()), *constants]
         names = (step.renamed.get(name, name) for name in step.program.arguments.names)
         in_order = itemgetter(*(places.index(name if name in places else ABSENT) for name in names))
         return _Launch(function, in_order, tuple(constants.values()), step.scratch)
@@ -99,6 +103,36 @@ class Plan:
             for name, _, _ in self._made:
                 tensors[name] = library.hand_over(tensors[name], tensors[self._lead], target)
         return self._results(tensors)
+
+    def shortcut(self, given: Sequence[str]) -> Callable[..., Any] | None:
+        """This plan with the least Python around it, for tensors passed by position, of which some may be None.
+
+        It checks nothing: the kernel's own checks raise ValueError for any tensors that the plan does not fit.
+        """
+        steps = self._steps
+        if not self._native or self._checks_indices or self._unaligned or len(steps) > 1 or not steps[0].scratch:
+            return None
+        names = [
+            *(name if name in self._names[: len(self._names) - len(self._made)] else "none" for name in given),
+            *(x[0] for x in self._made),
+        ]
+        function, in_order, constants, _ = self._prepared(steps[0], names)
+        floats, words = steps[0].scratch
+        forms, results = [form for _, *form in self._made], itemgetter(*map(names.index, self._recipe.results))
+        empty, target, scratch, current_stream = (
+            self._library.empty,
+            self._target,
+            self._target.scratch,
+            self._current_stream,
+        )
+
+        def run(tensors: tuple[Tensor, ...]) -> Any:
+            for shape, dtype in forms:
+                tensors += (empty(tensors[0], shape, dtype, target),)
+            function(*in_order(tensors + scratch(current_stream(), floats, words) + constants))
+            return results(tensors)
+
+        return run
 
     def _launch(self, tensors: Tensors) -> None:
         launches, stream, target = self._launches, self._current_stream(), self._target

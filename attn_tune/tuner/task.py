@@ -33,7 +33,9 @@ class Task:
         self._configs: dict[str, list[Config]] = {}
         for family in self._families:
             space = self.spaces[family.family]
-            suited = list(family.configs(spec, self.device, space, shape))
+            suited = list(
+                family.configs(spec, self.device, space, shape._replace(max_q_len=int(self.workload.q_lens.max())))
+            )
             self._configs[family.family] = suited or list(family.configs(spec, self.device, space))
 
     @property

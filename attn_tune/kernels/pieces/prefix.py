@@ -53,8 +53,8 @@ class GroupQueries(Queries):
     listed = ragged = True
 
     def _rows(self, members: Extent) -> Extent:
-        edges = (self.sequences.edge(members.start + offset) for offset in (0, members.length))
-        rows = checked_extent(*edges, self.tokens)
+        start, end = (self.sequences.edge(members.start + offset) for offset in (0, members.length))
+        rows = checked_extent(start, end, self.tokens)
         return rows._replace(bad=any_of(rows.bad, members.bad))
 
     def extent(self, sequence: Expr) -> Extent:

@@ -79,6 +79,7 @@ class Scorer:
         tile, mask, visible = self._tile, self._access.mask, row.span.has(key)
         if mask is None:
             return select(visible, score, -INFINITY)
+        index: tuple[Expr, ...]
         if mask.lens is None:
             covered, index = True, (tile.sequence, row.row.head, row.row.token, tile.keys.start + key)
         else:

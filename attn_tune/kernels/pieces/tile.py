@@ -1,7 +1,6 @@
 """A tile: the unit of work that the scheduler hands to a block."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from attn_tune.kernels.emit import Expr, all_of, any_of, below, divide, is_constant, let, minimum, negate, select
 from attn_tune.kernels.pieces.access import Access
@@ -9,7 +8,8 @@ from attn_tune.kernels.pieces.queries import Extent
 from attn_tune.kernels.pieces.span import Span, Steps, span_of
 
 
-class Row(NamedTuple):
+@dataclass(frozen=True)
+class Row:
     """One query under one head."""
 
     token: Expr  # within its sequence

@@ -251,8 +251,9 @@ class Following(Warpgroup):
         floats = self._dialect.load_floats(
             shared.viewed_as("float32"), self._relay_offset(self._relay, 0), 4, aligned=True
         )
-        for i in range(weights.shape[0]) if weights else ():
-            weights[i, 0] = shared.viewed_as("uint32").load(self._relay_offset(self._relay, 1 + i), 4, aligned=True)
+        if weights:
+            for i in range(weights.shape[0]):
+                weights[i, 0] = shared.viewed_as("uint32").load(self._relay_offset(self._relay, 1 + i), 4, aligned=True)
         self._relay.pass_on()
         return floats
 

@@ -54,7 +54,7 @@ class WgmmaTiling(Tiling):
     @classmethod
     def preferred(cls, spec: Spec, shape: Shape, device: Device) -> Mapping[str, int]:
         wide, width = spec.v_dim > MAX_COLUMNS, max(spec.head_dim, spec.v_dim)
-        row_groups = 1 if wide or most_rows(spec, shape) <= GROUP_ROWS else 2
+        row_groups = 1 if wide or mean_rows(spec, shape) <= GROUP_ROWS else 2
         return {
             "row_groups": row_groups,
             "dim_groups": 2 if wide else 1,

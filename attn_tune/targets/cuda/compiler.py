@@ -59,7 +59,12 @@ def compile_cubin(source: str, arch: str) -> bytes:
     names, texts = ([text.encode() for text in column] for column in (HEADERS.keys(), HEADERS.values()))
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(HEADERS), texts, names)
     try:
-        options = [f"--gpu-architecture={arch}".encode(), b"--use_fast_math", b"--disable-warnings", b"--pre-include=cuda.h"]
+        options = [
+            f"--gpu-architecture={arch}".encode(),
+            b"--use_fast_math",
+            b"--disable-warnings",
+            b"--pre-include=cuda.h",
+        ]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
             nvrtc.nvrtcGetProgramLog(program, log)
