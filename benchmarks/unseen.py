@@ -1,6 +1,6 @@
-"""Decode and verify shapes drawn at random, and so never tuned, against the best peer.
+"""Shapes drawn at random, and so never tuned, against the best peer: decode and verify, or with --prefill the others.
 
-Every second shape runs as in a server: one graph is captured over a page table sized for 128K tokens while the lengths
+Every second decode shape runs as in a server: one graph is captured over a page table sized for 128K tokens while the lengths
 are others, and is replayed once they are overwritten on the device. The peers plan for the exact lengths.
 """
 
@@ -61,6 +61,40 @@ def draw(rng: np.random.Generator, number: int, most_bytes: float) -> Workload:
     )
 
 
+def draw_prefill(rng: np.random.Generator, number: int, most_bytes: float) -> Workload:
+    """In turn one prompt, several unequal ones, a chunk on a cache, and a chunk among decodes."""
+
+    def length(low: int, high: int) -> int:
+        return max(int(np.exp(rng.uniform(np.log(low), np.log(high))) * min(most_bytes / 4e8, 1)), 2)
+
+    kind = ("prefill", "ragged", "chunk", "mixed")[number % 4]
+    bfloat16, causal = number % 3 == 1, number % 8 not in (4, 5)
+    head_dim = int(rng.choice(HEAD_DIMS)) if causal and not bfloat16 else 128
+    kv_heads, group = int(rng.choice((2, 4, 8))), 7 if number % 6 == 0 else int(rng.choice((1, 2, 4, 5, 8)))
+    if kind in ("prefill", "ragged"):
+        prompts = [length(500, 6000)] if kind == "prefill" else [length(30, 2000) for _ in range(rng.integers(17, 40))]
+        lengths = [(tokens, tokens) for tokens in prompts]
+    else:
+        chunk = length(60, 1000)
+        lengths = [(chunk, chunk + length(2000, 20000))]
+        lengths += [(1, length(200, 5000)) for _ in range(rng.integers(17, 64) if kind == "mixed" else 0)]
+    shape = f"{len(lengths)}x{sum(q for q, _ in lengths)}on{sum(kv for _, kv in lengths)}"
+    notes = "/bfloat16" * bfloat16 + "/bidirectional" * (not causal)
+    return Workload.from_json(
+        {
+            "name": f"{kind}/{kv_heads * group}:{kv_heads}x{head_dim}/{shape}{notes}",
+            "q_heads": kv_heads * group,
+            "kv_heads": kv_heads,
+            "head_dim": head_dim,
+            "dtype": "bfloat16" if bfloat16 else "float16",
+            "layout": "ragged" if kind in ("prefill", "ragged") else "paged",
+            "kv_layout": "HND",
+            "causal": causal,
+            "batch": [{"q_len": q_len, "kv_len": kv_len} for q_len, kv_len in lengths],
+        }
+    )
+
+
 def as_the_host_sees(workload: Workload) -> Workload:
     """With a server's page table, every sequence may be full."""
     return replace(workload, batch=tuple(group._replace(kv_len=CAPACITY) for group in workload.batch))
@@ -92,13 +126,16 @@ def time_as_served(dispatcher: Dispatcher, target: Target, stopwatch: Stopwatch,
 @click.command(cls=Script, help=__doc__)
 @target_option
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
+@click.option("--prefill", is_flag=True, help="Prefill, chunks and mixed batches.")
 @click.option("--count", type=click.IntRange(1), default=20, show_default=True, help="Shapes to draw.")
 @click.option("--megabytes", type=click.IntRange(1), default=400, show_default=True, help="About the largest cache.")
 @db_option
 @json_option
-def main(target: str | None, seed: int, count: int, megabytes: int, db: Path | None, as_json: bool) -> None:
+def main(
+    target: str | None, seed: int, prefill: bool, count: int, megabytes: int, db: Path | None, as_json: bool
+) -> None:
     place, source, rng = open_target(target), Tuned(db), np.random.default_rng(seed)
-    workloads = [draw(rng, number, megabytes * 1e6) for number in range(count)]
+    workloads = [(draw_prefill if prefill else draw)(rng, number, megabytes * 1e6) for number in range(count)]
     compile_all(source, place, [*workloads, *map(as_the_host_sees, workloads[1::2])])
     dispatcher, stopwatch, report = Dispatcher.over(source), Stopwatch(place), Report(place, as_json)
     comparison = Comparison(dispatcher, place, [peer for name, peer in installed_peers().items() if name in PEERS])
@@ -114,7 +151,7 @@ def main(target: str | None, seed: int, count: int, megabytes: int, db: Path | N
         return figures | {"fitted": row.to_json(), "workload": workload.to_json()}
 
     for number, workload in enumerate(workloads):
-        report.add(workload.name, partial(measure, workload, served=number % 2 == 1))
+        report.add(workload.name, partial(measure, workload, served=number % 2 == 1 and not prefill))
     report.finish(
         speedup=report.mean("speedup"),
         fitted=report.mean("speedup", lambda row: row["mode"] == "fitted"),

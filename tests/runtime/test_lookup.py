@@ -155,8 +155,8 @@ def test_a_fallback_is_explained_and_logged_once(caplog):
         source.serve(SHORT.spec, SHORT.shape, device)
         assert not caplog.messages
         for length in (100, 200, 5000):
-            single = workload((1, length), dtype="float32")
+            single = workload((1, length), rope={"rotary_dim": 8})
             assert source.serve(single.spec, single.shape, device).family == "simt"
     (warning,) = caplog.messages
     for text in (warning, chosen(single).reason):
-        assert "mma cannot serve it" in text and "float32" in text
+        assert "mma cannot serve it" in text and "rotary_dim" in text
