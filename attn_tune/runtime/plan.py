@@ -118,7 +118,7 @@ class Plan:
         ]
         function, in_order, constants, _ = self._prepared(steps[0], names)
         floats, words = steps[0].scratch
-        forms, results = [form for _, *form in self._made], itemgetter(*map(names.index, self._recipe.results))
+        forms, results = [made[1:] for made in self._made], itemgetter(*map(names.index, self._recipe.results))
         empty, target, scratch, current_stream = (
             self._library.empty,
             self._target,
