@@ -11,7 +11,7 @@ import numpy as np
 from click.testing import CliRunner
 
 from attn_tune.commands import main
-from attn_tune.kernels.families import families_for
+from attn_tune.kernels.families import default_config
 from attn_tune.problem.call import Call
 from attn_tune.problem.inputs import make_inputs
 from attn_tune.problem.workload import Workload
@@ -58,7 +58,7 @@ def run(calls, call: Call, convert=np.copy, **changes):
 
 
 def default(of: Workload, device: Device = CPU, **knobs: object) -> Config:
-    config = families_for(of.spec, device)[0].default(of.spec, of.shape, device)
+    config = default_config(of.spec, of.shape, device)
     return Config.of(config.family, config.knobs | knobs)
 
 

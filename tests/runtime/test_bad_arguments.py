@@ -1,9 +1,11 @@
 """Each error names the argument, what was given and what is needed."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import tvm_ffi
-from runtime.examples import DECODE, DENSE, RAGGED, arguments, inputs, run
+from runtime.examples import DECODE, DENSE, PUBLIC, RAGGED, arguments, inputs, run
 
 import attn_tune as at
 
@@ -130,6 +132,23 @@ def last_name(value):
 def test_attention(case, changes, phrases):
     run(at, inputs(case))  # a plan for a like call must not let the bad one through
     assert_refused(lambda: run(at, inputs(case), **changes), phrases)
+
+
+def test_a_repeated_torch_call_is_checked_as_well():
+    torch = pytest.importorskip("torch")
+
+    def shared(value):
+        fits = isinstance(value, np.ndarray) and value.dtype.isnative and value.flags.writeable
+        return torch.from_numpy(value) if fits and value.strides[-1] % value.itemsize == 0 else value
+
+    cases = [*((DENSE, *bad) for bad in BAD_DENSE), *((DECODE, *bad) for bad in BAD_PAGED), *BAD_INDICES]
+    for case, changes, phrases in cases:
+        given = arguments(inputs(case), shared)
+        given |= {"out": torch.empty_like(given["q"])} if "out" in changes else {}
+        call = partial(getattr(at, PUBLIC[case.spec.layout]), **given)
+        call(), call()
+        bad = {name: shared(value) for name, value in changes.items()}
+        assert_refused(partial(call, **bad), [phrase for phrase in phrases if phrase != "ndarray"])
 
 
 @pytest.mark.parametrize("checking", ["0", "1"])

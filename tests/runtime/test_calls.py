@@ -168,10 +168,10 @@ def test_a_repeated_call_is_not_planned_again(kernels_used):
 
 def test_plans_are_bounded(monkeypatch):
     monkeypatch.setattr(dispatcher, "MAX_PLANS", 5)
-    calls, (q, k, v) = at.Dispatcher(), (inputs(DENSE).arrays[name] for name in "qkv")
+    calls, (q, k, v) = at.Dispatcher(), (to_torch(inputs(DENSE).arrays[name]) for name in "qkv")
     for length in range(1, 20):
         calls.attention(q, k[:, :length], v[:, :length])
-        assert 0 < len(calls._plans) <= 5
+        assert 0 < len(calls._plans) <= 5 and 0 < len(calls._shortcuts) <= 5
 
 
 def test_threads_share_a_dispatcher_from_its_first_call():
