@@ -1,6 +1,6 @@
 """What the benchmark scripts share: compiling their kernels together, and printing rows as they finish."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from statistics import geometric_mean
 from typing import Any
@@ -9,11 +9,6 @@ import click
 
 from attn_tune.commands.printing import print_json
 from attn_tune.errors import AttnTuneError, InputError
-from attn_tune.measure.builders import Builders
-from attn_tune.problem.workload import Workload
-from attn_tune.runtime.dispatcher import Dispatcher
-from attn_tune.runtime.sources import Source
-from attn_tune.store.cache import KernelCache
 from attn_tune.targets.target import Target
 
 Figures = dict[str, Any]
@@ -29,15 +24,6 @@ class Script(click.Command):
             raise click.UsageError(str(error)) from None
         except AttnTuneError as error:
             raise click.ClickException(str(error)) from None
-
-
-def compile_all(source: Source, target: Target, workloads: Iterable[Workload]) -> None:
-    """Fills the kernel cache on all cores. A kernel that does not compile fails later, in its own row."""
-    with Builders(target.device) as builders:
-        builds = {builders.build(program) for program in Dispatcher.over(source).programs(workloads, target.device)}
-        for build in builds:
-            if build.exception() is None:
-                KernelCache().put(build.result())
 
 
 class Report:

@@ -1,7 +1,7 @@
 """Shapes drawn at random, and so never tuned, against the best peer: decode and verify, or with --prefill the others.
 
-Every second decode shape runs as in a server: one graph is captured over a page table sized for 128K tokens while the lengths
-are others, and is replayed once they are overwritten on the device. The peers plan for the exact lengths.
+Every second decode shape runs as in a server: one graph is captured over a page table sized for 128K tokens at other
+lengths, and is replayed once they are overwritten on the device. The peers plan for the exact lengths.
 """
 
 from dataclasses import replace
@@ -11,11 +11,12 @@ from statistics import median
 
 import click
 import numpy as np
-from harness import Figures, Report, Script, compile_all
+from harness import Figures, Report, Script
 
 from attn_tune.bench.compare import FEWEST_COPIES, Comparison
 from attn_tune.bench.peers import installed_peers
 from attn_tune.commands.options import db_option, json_option, target_option
+from attn_tune.measure.builders import fill_cache
 from attn_tune.measure.checking import NAN_BYTE
 from attn_tune.measure.rig import Rig, copy_count
 from attn_tune.measure.stopwatch import PASSES, Stopwatch
@@ -136,8 +137,9 @@ def main(
 ) -> None:
     place, source, rng = open_target(target), Tuned(db), np.random.default_rng(seed)
     workloads = [(draw_prefill if prefill else draw)(rng, number, megabytes * 1e6) for number in range(count)]
-    compile_all(source, place, [*workloads, *map(as_the_host_sees, workloads[1::2])])
     dispatcher, stopwatch, report = Dispatcher.over(source), Stopwatch(place), Report(place, as_json)
+    served = [] if prefill else map(as_the_host_sees, workloads[1::2])
+    fill_cache(dispatcher.programs([*workloads, *served], place.device), place.device)
     comparison = Comparison(dispatcher, place, [peer for name, peer in installed_peers().items() if name in PEERS])
 
     def measure(workload: Workload, served: bool) -> Figures:

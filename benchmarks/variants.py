@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import click
-from harness import Figures, Report, Script, compile_all
+from harness import Figures, Report, Script
 
 from attn_tune.bench.compare import Comparison
 from attn_tune.commands.options import Selection, db_option, json_option, selection_options, target_option
+from attn_tune.measure.builders import fill_cache
 from attn_tune.problem.workload import Workload
 from attn_tune.runtime.dispatcher import Dispatcher
 from attn_tune.runtime.sources import Tuned
@@ -43,8 +44,9 @@ def measure(comparison: Comparison, variants: dict[str, Workload]) -> Figures:
 def main(selection: Selection, target: str | None, names: tuple[str, ...], db: Path | None, as_json: bool) -> None:
     place, source = open_target(target), Tuned(db)
     rows = {workload.name: variants_of(workload, names) for workload in selection.workloads(place.is_host)}
-    compile_all(source, place, [variant for variants in rows.values() for variant in variants.values()])
-    comparison, report = Comparison(Dispatcher.over(source), place, peers=()), Report(place, as_json)
+    dispatcher, everything = Dispatcher.over(source), [x for variants in rows.values() for x in variants.values()]
+    fill_cache(dispatcher.programs(everything, place.device), place.device)
+    comparison, report = Comparison(dispatcher, place, peers=()), Report(place, as_json)
     for name, variants in rows.items():
         report.add(name, partial(measure, comparison, variants))
     report.finish(**{name: report.mean(name) for name in names})

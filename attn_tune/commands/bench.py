@@ -17,6 +17,7 @@ def bench(selection: Selection, target: str | None, peers: str | None, db: Path 
     """Time the public calls beside the installed peers, each on its best back end."""
     from attn_tune.bench.compare import FEWEST_COPIES, Comparison
     from attn_tune.bench.peers import installed_peers
+    from attn_tune.measure.builders import fill_cache
     from attn_tune.measure.rig import check_timeable
     from attn_tune.runtime.dispatcher import Dispatcher
     from attn_tune.store.places import existing_database
@@ -28,6 +29,7 @@ def bench(selection: Selection, target: str | None, peers: str | None, db: Path 
         check_timeable(workload, place, FEWEST_COPIES)
     names = None if peers is None else [name.strip() for name in peers.split(",") if name.strip() != "none"]
     comparison, rows = Comparison(dispatcher, place, installed_peers(names).values()), []
+    fill_cache(dispatcher.programs(workloads, place.device), place.device)
     for number, workload in enumerate(workloads, 1):
         rows.append(row := comparison.row(workload))
         times = ", ".join(

@@ -41,6 +41,11 @@ def most_rows(spec: Spec, shape: Shape) -> int:
     return spec.group * max(shape.max_q_len or ragged_bound, 1)
 
 
+def likely_rows(spec: Spec, shape: Shape) -> float:
+    """Of the sequences that matter. Queries that the batch does not divide evenly may be a prefill among decodes."""
+    return mean_rows(spec, shape) if shape.queries % max(shape.batch, 1) == 0 else most_rows(spec, shape)
+
+
 @dataclass(frozen=True)
 class Tiling(ABC):
     """A family's compile-time knobs for a spec and a device, as further fields, and the sizes that follow."""

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
@@ -69,3 +70,11 @@ class Builders:
         self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in self._workers:
             worker.kill()
+
+
+def fill_cache(programs: Iterable[Program], device: Device) -> None:
+    """Compiles on all cores. A program that does not compile is left to fail where it is used."""
+    with Builders(device) as builders:
+        for build in {builders.build(program) for program in programs}:
+            if build.exception() is None:
+                KernelCache().put(build.result())

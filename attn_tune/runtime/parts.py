@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from attn_tune.problem.dtypes import item_bytes
 from attn_tune.problem.fields import INT32_MAX
 from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Shape, Workload
@@ -11,7 +12,8 @@ from attn_tune.problem.workload import Shape, Workload
 # stated shape, whatever the batch is and whatever was tuned, and only the short kind is split into partitions.
 SHORT_QUERIES = 16
 SHORT_SHAPE, LONG_SHAPE = Shape(16, 16, 4096, 1), Shape(1, 1024, 4096, 1024)
-SHORT = {"least_q_len": 0, "most_q_len": SHORT_QUERIES, "partitions": 1, "partition_keys": 256}
+SHORT = {"least_q_len": 0, "most_q_len": SHORT_QUERIES, "partitions": 1}
+PARTITION_BYTES, PARTITION_KEYS = 2**17, (128, 512)  # what one holds at least, within those counts of keys
 LONG = {"least_q_len": SHORT_QUERIES + 1, "most_q_len": INT32_MAX, "partitions": 0}
 
 
@@ -36,7 +38,9 @@ def reads_prefixes_once(spec: Spec) -> bool:
 def parts_of(spec: Spec, shape: Shape, prefix: Prefix | None, same_q_lens: bool) -> list[Part]:
     if spec.batch_invariant:
         longest = shape.queries // max(shape.batch, 1) if same_q_lens else shape.queries
-        short, long = Part(spec, SHORT_SHAPE, SHORT), Part(spec, LONG_SHAPE, LONG)
+        keys = PARTITION_BYTES // ((spec.head_dim + spec.v_dim) * item_bytes(spec.kv_dtype))
+        short = Part(spec, SHORT_SHAPE, SHORT | {"partition_keys": sorted((keys, *PARTITION_KEYS))[1]})
+        long = Part(spec, LONG_SHAPE, LONG)
         return [short] if longest <= SHORT_QUERIES else [long] if same_q_lens else [long, short]
     if prefix is None or not reads_prefixes_once(spec):
         return [Part(spec, shape)]

@@ -28,6 +28,7 @@ def test_every_field_reaches_the_key_and_comes_back():
         "page_list": "csr",
         "mask": "bool",
         "rotary_dim": 64,
+        "prefix_part": "own",
     }
     specs = [PLAIN, replace(PLAIN, dtype="float32", kv_dtype="float32")]
     specs += [replace(PLAIN, **{name: value}) for name, value in changes.items()]

@@ -30,6 +30,8 @@ OPTIONS = [
     {"window": 9},
     {"window": 8, "sink_tokens": 2},
     {"sinks": True},
+    {"batch_invariant": True},
+    {"shared_prefix": 32},
     {"softcap": 30.0},
     {"alibi_slopes": True},
     {"mask": "boolean"},
@@ -83,7 +85,7 @@ def test_only_paged_decode_is_always_causal():
     [({}, 112), ({"page_list": "csr"}, 48), ({"layout": "ragged"}, 40), ({"window": 24}, 24)],
 )
 def test_shape_is_what_the_host_sees(options, capacity):
-    assert workload((3, 1, 20), (1, 5, 100), **options).shape == Shape(4, 8, capacity, 5)
+    assert workload((3, 1, 20), (1, 5, 100), **options).shape == Shape(4, 8, capacity, None)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

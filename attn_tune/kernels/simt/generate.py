@@ -120,7 +120,7 @@ class _Group:
         for index in range(self._tiling.rows):
             row, sums = self._first_row + index, self._sums.row(index)
             for part, (column, real) in enumerate(self._v_columns):
-                with when(all_of(real)):
+                with when(all_of(real, row < self._tile.rows)):
                     staging.store_sums(self.team, row, column, sums[part * vector : (part + 1) * vector])
-            with when(self._member == 0):
+            with when(all_of(self._member == 0, row < self._tile.rows)):
                 staging.store_weights(self.team, row, self._top[index], self._total[index])

@@ -7,7 +7,7 @@ other warpgroups' products. For a wide head a second one holds the other half of
 from collections.abc import Callable
 from functools import partial
 
-from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, fence_for_async_readers, ptx, shuffle_xor
+from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, ptx, shuffle_xor
 from attn_tune.kernels.emit import (
     Cell,
     Expr,
@@ -21,12 +21,10 @@ from attn_tune.kernels.emit import (
     minimum,
     remainder,
     select,
-    spread,
-    stride_loop,
     when,
 )
 from attn_tune.kernels.gpu_rules import LINE_BYTES
-from attn_tune.kernels.pieces.copies import CHUNK_BYTES, LINE_CHUNKS
+from attn_tune.kernels.pieces.copies import CHUNK_BYTES
 from attn_tune.kernels.pieces.fragments import FragmentRows, Half
 from attn_tune.kernels.pieces.output import RowEnd, poisoned
 from attn_tune.kernels.pieces.partials import Partials
@@ -38,7 +36,7 @@ from attn_tune.kernels.wgmma.products import Products, finish
 from attn_tune.kernels.wgmma.rings import Cursor, Rings
 from attn_tune.kernels.wgmma.rules import GROUP_ROWS, GROUP_THREADS, PANEL, WgmmaTiling
 
-TURN_BARRIERS, GROUP_BARRIERS, MERGE_BARRIER = 1, 4, 7
+TURN_BARRIERS, MERGE_BARRIER = 1, 4
 HALVES: list[Half] = [(0, 0), (0, 1)]
 
 
@@ -73,30 +71,13 @@ class Warpgroup:
             if rendezvous:
                 rendezvous.merge(order.work_waits, order.words, partial(_barrier, "sync", MERGE_BARRIER, threads))
 
-    def _v_address(self) -> Expr:
-        return self._v.address + self._first_column // PANEL * self._tiling.keys * LINE_BYTES
-
     def _start_sums(self, products: Products) -> None:
         self._v.wait()
-        products.start_sums(self._v_address())
+        products.start_sums(self._v.address + self._first_column // PANEL * self._tiling.keys * LINE_BYTES)
 
     def _finish_sums(self, products: Products) -> None:
         finish(products.sums)
         self._v.pass_on(self._lane == 0)
-
-    def _clear_unused_values(self, tile: Tile, first_key: Expr) -> None:
-        """TMA also copies what follows a sequence's last key. Its weight is 0, but 0 x NaN is NaN."""
-        tiling, used = self._tiling, let("used", tile.keys.length - first_key)
-        with when(used < tiling.keys):
-            self._v.wait()
-            words, start = self._rings.v.shared.viewed_as("uint32"), self._v_address() - self._rings.v.base
-            first = used * LINE_CHUNKS + remainder(self._thread, GROUP_THREADS)
-            with stride_loop("chunk", first, tiling.keys * LINE_CHUNKS, GROUP_THREADS) as chunk:
-                for panel in range(-(-tiling.group_dims // PANEL)):
-                    offset = start + panel * tiling.keys * LINE_BYTES + chunk * CHUNK_BYTES
-                    words.store(offset >> 2, spread(cast(0, "uint32"), 4), aligned=True)
-            fence_for_async_readers()
-            _barrier("sync", GROUP_BARRIERS + self._group, GROUP_THREADS)
 
     def _store(self, tile: Tile, products: Products, weights: list[Expr]) -> None:
         rows = [
@@ -184,7 +165,6 @@ class Scoring(Warpgroup):
             self._finish_scores(products, 0, end - first == 1)
             rows.weigh(products.scores, steps.first_key(end - 1), lambda *_: None)
             self._pass_weights(products, [1.0, 1.0])
-            self._clear_unused_values(tile, steps.first_key(end - 1))
             with loop("turn", let("turns", end - first - 1), unroll=1) as turn:
                 step = let("step", end - 2 - turn)
                 self._step(products, rows, steps.first_key(step), step == first)
@@ -258,9 +238,7 @@ class Following(Warpgroup):
         return floats
 
     def _sum_tile(self, order: Order, products: Products) -> list[Expr]:
-        steps, first, end = order.tile.steps(self._tiling.keys)
-        with when(first < end):
-            self._clear_unused_values(order.tile, steps.first_key(end - 1))
+        _, first, end = order.tile.steps(self._tiling.keys)
         with loop("turn", let("turns", end - first), unroll=1):
             factors = self._receive(products.weights)[:2]
             with when(self._dialect.lane_any(any_of(*(factor != 1.0 for factor in factors)))):

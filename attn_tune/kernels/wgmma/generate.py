@@ -15,7 +15,7 @@ from attn_tune.kernels.pieces.output import fill_padding
 from attn_tune.kernels.pieces.schedule import Schedule, block_count
 from attn_tune.kernels.pieces.tickets import Tickets
 from attn_tune.kernels.wgmma.compute import Following, Scoring
-from attn_tune.kernels.wgmma.loads import TensorMap, load_queries, load_steps
+from attn_tune.kernels.wgmma.loads import StepLoader, TensorMap, load_queries
 from attn_tune.kernels.wgmma.orders import Orders
 from attn_tune.kernels.wgmma.rings import GROUP_WARPS, QUERY_WARPS, Cursor, Rings
 from attn_tune.kernels.wgmma.rules import REGISTERS, WgmmaTiling
@@ -34,7 +34,7 @@ def generate(access: Access, tiling: WgmmaTiling, dialect: CudaDialect) -> list[
         """`place` is of this one warp."""
         schedule, lane = Schedule(access, tiling, dialect, place, budget), place.thread
         tickets = Tickets(access.split, place, lambda ticket: dialect.from_lane(ticket, 0))
-        pen, keys = Cursor(rings.orders, fills=True), Cursor(rings.k, fills=True)
+        pen, keys = Cursor(rings.orders, fills=True), StepLoader(tiling, dialect, k_map, rings, rings.k, lane)
         with schedule.tiles(tickets) as tile:
             order = orders.give(pen, tile, schedule.more)
 
@@ -43,7 +43,7 @@ def generate(access: Access, tiling: WgmmaTiling, dialect: CudaDialect) -> list[
                 with when(all_of(bad, lane == 0)):
                     order.mark_bad()
 
-            steps = load_steps(tiling, dialect, tile, k_map, keys, lane, on_step)
+            steps = keys.load(tile, on_step)
             tickets.draw(all_of(schedule.more, steps == 0))
         orders.end(pen)
         fill_padding(access, dialect, place, schedule.broken)
@@ -53,9 +53,9 @@ def generate(access: Access, tiling: WgmmaTiling, dialect: CudaDialect) -> list[
             lead(replace(place, thread=lane, threads=WARP), rings, orders)
         if v_map:
             with when(warp == 1):
-                values = Cursor(rings.v, fills=True)
+                values = StepLoader(tiling, dialect, v_map, rings, rings.v, lane)
                 with orders.taken() as order:
-                    load_steps(tiling, dialect, order.tile, v_map, values, lane)
+                    values.load(order.tile)
         with when(warp >= FIRST_QUERY_WARP):
             queries = Cursor(rings.q, fills=True)
             with orders.taken() as order:

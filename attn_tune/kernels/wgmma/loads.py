@@ -21,14 +21,16 @@ from attn_tune.kernels.emit import (
     require,
     select,
     shared_out,
+    spread,
+    stride_loop,
     when,
 )
 from attn_tune.kernels.gpu_rules import LINE_BYTES
 from attn_tune.kernels.memory import Memory, pointer_type
 from attn_tune.kernels.pieces.access import Access
-from attn_tune.kernels.pieces.copies import LINE_CHUNKS, await_copies, commit_copies, copy_row, swizzled
+from attn_tune.kernels.pieces.copies import CHUNK_BYTES, LINE_CHUNKS, await_copies, commit_copies, copy_row, swizzled
 from attn_tune.kernels.pieces.tile import Tile
-from attn_tune.kernels.wgmma.rings import QUERY_WARPS, Cursor
+from attn_tune.kernels.wgmma.rings import QUERY_WARPS, Cursor, Ring, Rings
 from attn_tune.kernels.wgmma.rules import PANEL, WgmmaTiling
 from attn_tune.problem.spec import ALIGNMENT_BYTES
 
@@ -58,7 +60,11 @@ class TensorMap:
         data = reinterpret(pointer_type(cache.dtype), select(all_of(count > 0, tokens > 0), *addresses))  # never null
         extents = width, maximum(tokens, 1), access.spec.kv_heads, maximum(count, 1)
         handle = IRBuilder.name(f"{name}_map", T.Bind(T.tvm_stack_alloca("tensormap", 1), T.handle("tensormap")))
-        operands = *extents, *(2 * stride for stride in strides), PANEL, run_keys, 1, 1, 1, 1, 1, 1
+        steps = [
+            select(extent == 1, ALIGNMENT_BYTES, 2 * stride)
+            for extent, stride in zip(extents[1:], strides, strict=True)
+        ]
+        operands = *extents, *steps, PANEL, run_keys, 1, 1, 1, 1, 1, 1
         layout = {
             "descriptor_dtype": "uint16",
             "rank": 4,
@@ -69,39 +75,78 @@ class TensorMap:
         return cls(handle, panels)
 
 
-def load_steps(
-    tiling: WgmmaTiling,
-    dialect: CudaDialect,
-    tile: Tile,
-    source: TensorMap,
-    cursor: Cursor,
-    lane: Expr,
-    on_step: Callable[[Expr, Expr], None] | None = None,
-) -> Expr:
-    """Copies a tile's keys or values, from its last step to its first. Each lane copies the keys of one page.
+class StepLoader:
+    """One warp's copies of keys or of values into a ring. Each lane copies the keys of one page."""
 
-    `on_step` is told whether the step is the last one, and whether a page of it is bad. Returns the number of steps.
-    """
-    steps, first, end = tile.steps(tiling.keys)
-    copies, count = lane < tiling.keys // tiling.run_keys, let("count", end - first)
-    with loop("turn", count, unroll=1) as turn:
-        key = let("key", steps.first_key(end - 1 - turn) + lane * tiling.run_keys)
-        seen = let("seen", all_of(copies, tile.span.meets(key, tiling.run_keys), key < tile.keys.length))
-        (*outer, token), bad = tile.access.keys.locate(tile.sequence, tile.keys, key, tile.look_up(key, seen))
-        page = let("page", select(all_of(seen, negate(bad)), outer[0] if outer else 0, NOWHERE))
-        if on_step:
-            on_step(turn == count - 1, bad is not False and dialect.lane_any(all_of(seen, bad)))
-        cursor.wait()
-        with when(lane == 0):
-            ptx("mbarrier.arrive.expect_tx.shared.b64", cursor.signal, source.panels * tiling.keys * LINE_BYTES)
+    def __init__(
+        self, tiling: WgmmaTiling, dialect: CudaDialect, source: TensorMap, rings: Rings, ring: Ring, lane: Expr
+    ) -> None:
+        self._tiling, self._dialect, self._source, self._lane = tiling, dialect, source, lane
+        self._cursor, self._shared = Cursor(ring, fills=True), ring.shared
+        self._edge = Cursor(rings.edge, fills=False) if ring is rings.v else None
+
+    def load(self, tile: Tile, on_step: Callable[[Expr, Expr], None] | None = None) -> Expr:
+        """From the tile's last step to its first. Returns their number.
+
+        `on_step` is told whether a step is the final one, and whether a page of it is bad.
+        """
+        tiling, lane, cursor = self._tiling, self._lane, self._cursor
+        steps, first, end = tile.steps(tiling.keys)
+        copies, count = lane < tiling.keys // tiling.run_keys, let("count", end - first)
+        with loop("turn", count, unroll=1) as turn:
+            first_key = steps.first_key(end - 1 - turn)
+            key, used = let("key", first_key + lane * tiling.run_keys), let("used", tile.keys.length - first_key)
+            seen = let("seen", all_of(copies, tile.span.meets(key, tiling.run_keys), key < tile.keys.length))
+            (*outer, token), bad = tile.access.keys.locate(tile.sequence, tile.keys, key, tile.look_up(key, seen))
+            page = let("page", select(all_of(seen, negate(bad)), outer[0] if outer else 0, NOWHERE))
+            if on_step:
+                on_step(turn == count - 1, bad is not False and self._dialect.lane_any(all_of(seen, bad)))
+            cursor.wait()
+            signal = let(
+                "signal", select(used < tiling.keys, self._edge.awaited, cursor.signal) if self._edge else cursor.signal
+            )
+            with when(lane == 0):
+                ptx("mbarrier.arrive.expect_tx.shared.b64", signal, self._source.panels * tiling.keys * LINE_BYTES)
+            sync_warp()
+            with when(copies):
+                for panel in range(self._source.panels):
+                    target = cast(
+                        cursor.address + (panel * tiling.keys + lane * tiling.run_keys) * LINE_BYTES, "uint32"
+                    )
+                    ptx(
+                        COPY,
+                        target,
+                        T.address_of(self._source.handle),
+                        panel * PANEL,
+                        token,
+                        tile.kv_head,
+                        page,
+                        signal,
+                    )
+            sync_warp()
+            if self._edge:
+                with when(used < tiling.keys):
+                    self._clear_after(used, self._edge)
+            cursor.advance()
+        return count
+
+    def _clear_after(self, used: Expr, edge: Cursor) -> None:
+        """TMA also copies what follows a sequence's last key. Its weight is 0, but 0 x NaN is NaN.
+
+        So such a step's copies report to this warp, which passes the slot on once those values are zeros.
+        """
+        keys, words = self._tiling.keys, self._shared.viewed_as("uint32")
+        edge.wait()
+        edge.advance()
+        with stride_loop("chunk", used * LINE_CHUNKS + self._lane, keys * LINE_CHUNKS, WARP) as chunk:
+            for panel in range(self._source.panels):
+                offset = self._cursor.offset + panel * keys * LINE_BYTES + chunk * CHUNK_BYTES
+                words.store(offset >> 2, spread(cast(0, "uint32"), 4), aligned=True)
+        fence_for_async_readers()
         sync_warp()
-        with when(copies):
-            for panel in range(source.panels):
-                target = cast(cursor.address + (panel * tiling.keys + lane * tiling.run_keys) * LINE_BYTES, "uint32")
-                ptx(COPY, target, T.address_of(source.handle), panel * PANEL, token, tile.kv_head, page, cursor.signal)
+        with when(self._lane == 0):
+            ptx("mbarrier.arrive.shared.b64", self._cursor.signal)
         sync_warp()
-        cursor.advance()
-    return count
 
 
 def load_queries(tiling: WgmmaTiling, tile: Tile, cursor: Cursor, thread: Expr) -> None:

@@ -57,6 +57,11 @@ class Cursor:
         """The barrier on which this side says that it is done with the slot."""
         return cast(self._ring.base + self._ring.barrier(self._slot.value, not self._fills), "uint32")
 
+    @property
+    def awaited(self) -> Expr:
+        """The barrier that this side waits on."""
+        return cast(self._ring.base + self._ring.barrier(self._slot.value, self._fills), "uint32")
+
     def wait(self) -> None:
         barrier = self._ring.shared.address(self._ring.barrier(self._slot.value, self._fills))
         emit(T.cuda.mbarrier_wait(barrier, self._parity.value))
@@ -80,6 +85,7 @@ class Rings:
     v: Ring  # with v_in_k, the ring of keys
     relay: Ring
     orders: Ring
+    edge: Ring  # holds nothing: its barrier tells the warp that loads values of their arrival
 
     @classmethod
     def of(cls, tiling: WgmmaTiling, shared: Memory) -> "Rings":
@@ -90,15 +96,16 @@ class Rings:
             (tiling.v_bytes, 0 if v_in_k else tiling.stages, 1, computing),
             (tiling.relay_bytes, tiling.dim_groups - 1, GROUP_THREADS, GROUP_THREADS),
             (4 * ORDER_WORDS, ORDER_SLOTS, 1, computing + QUERY_WARPS + (not v_in_k)),
+            (0, 1, 1, 1),
         ]
         base, start, barriers = shared_address(shared), 0, sum(size * slots for size, slots, _, _ in sizes)
         rings = []
         for size, slots, fillers, emptiers in sizes:
             rings.append(Ring(shared, base, start, size, slots, barriers, fillers, emptiers))
             start, barriers = start + size * slots, barriers + 2 * slots * BARRIER_BYTES
-        q, k, v, relay, orders = rings
-        return cls(q, k, k if v_in_k else v, relay, orders)
+        q, k, v, relay, orders, edge = rings
+        return cls(q, k, k if v_in_k else v, relay, orders, edge)
 
     def initialize(self) -> None:
-        for ring in (self.q, self.k, *([] if self.v is self.k else [self.v]), self.relay, self.orders):
+        for ring in (self.q, self.k, *([] if self.v is self.k else [self.v]), self.relay, self.orders, self.edge):
             ring.initialize()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from attn_tune.kernels.family import Tiling, ceil_to, mean_rows, most_rows
+from attn_tune.kernels.family import Tiling, ceil_to, likely_rows, most_rows
 from attn_tune.kernels.gpu_rules import LINE_BYTES, THREAD_REGISTERS
 from attn_tune.problem.spec import ALIGNMENT_BYTES, Spec
 from attn_tune.problem.workload import Shape
@@ -17,6 +17,7 @@ CONTROL_BYTES = 1024  # barriers and work orders
 # By the number of computing warpgroups: the registers of a loading thread and of a computing one.
 REGISTERS = {1: (THREAD_REGISTERS, THREAD_REGISTERS), 2: (40, 232), 3: (32, 160)}
 OTHER_REGISTERS = 24
+LEAST_WORK = 2**29  # multiplications in a call, about
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,13 @@ class WgmmaTiling(Tiling):
     @classmethod
     def wants(cls, spec: Spec, shape: Shape, device: Device) -> bool:
         """It needs rows to fill its tiles, and enough work to repay its longer start."""
-        enough = shape.queries * spec.q_heads * shape.kv_capacity * (spec.head_dim + spec.v_dim) >= 2**29
-        return enough and mean_rows(spec, shape) >= (16 if spec.v_in_k else GROUP_ROWS + spec.group * spec.decode // 2)
+        work = shape.queries * spec.q_heads * shape.kv_capacity * (spec.head_dim + spec.v_dim)
+        return work >= LEAST_WORK and likely_rows(spec, shape) >= (16 if spec.v_in_k else 96)
 
     @classmethod
     def preferred(cls, spec: Spec, shape: Shape, device: Device) -> Mapping[str, int]:
         wide, width = spec.v_dim > MAX_COLUMNS, max(spec.head_dim, spec.v_dim)
-        row_groups = 1 if wide or mean_rows(spec, shape) <= GROUP_ROWS else 2
+        row_groups = 1 if wide or likely_rows(spec, shape) <= GROUP_ROWS else 2
         return {
             "row_groups": row_groups,
             "dim_groups": 2 if wide else 1,
@@ -63,7 +64,7 @@ class WgmmaTiling(Tiling):
             "overlap": 1,
             "ping_pong": int(row_groups > 1),
             "blocks": 1,
-            "partitions": 1,
+            "partitions": 3 if row_groups * spec.v_dim <= MAX_COLUMNS else 2,
             "partition_keys": 512,
         }
 
