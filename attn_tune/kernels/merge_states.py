@@ -44,6 +44,4 @@ def emit_merge_states(program: MergeStates, dialect: Dialect) -> None:
             store_lse(LogSumExp(memories["lse"], math.log(2)), row, state)
 
     with when(count > 0):
-        dialect.launch(
-            [dialect.elementwise(let("items", cast(count, "int32")), given.scalars["units"], body)], given.device_id
-        )
+        dialect.launch([dialect.elementwise(let("items", cast(count, "int32")), given.scalars["units"], body)])

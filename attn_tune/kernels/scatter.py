@@ -54,9 +54,7 @@ def emit_scatter(program: Scatter, dialect: Dialect) -> None:
     with when(given.sizes["tokens"] > 0):
         if program.pages and dialect.is_host:
             scatter.check_slots()
-        dialect.launch(
-            [dialect.elementwise(given.sizes["tokens"] * per_token, given.scalars["units"], body)], given.device_id
-        )
+        dialect.launch([dialect.elementwise(given.sizes["tokens"] * per_token, given.scalars["units"], body)])
 
 
 class _Scatter:

@@ -8,4 +8,4 @@ from attn_tune.kernels.signatures.unpack import Unpacked
 def emit_tick(program: Tick, dialect: Dialect) -> None:
     given = Unpacked(program.arguments, dialect)
     count = given.memories["count"]
-    dialect.launch([Launch(1, 1, lambda _: count.store(0, count.load(0) + 1), overlaps=False)], given.device_id)
+    dialect.launch([Launch(1, 1, lambda _: count.store(0, count.load(0) + 1), overlaps=False)])

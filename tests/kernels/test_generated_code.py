@@ -66,7 +66,7 @@ class NeedsFp8Instructions(Tick):
         given = Unpacked(self.arguments, dialect)
         count = given.memories["count"]
         launch = Launch(1, 1, lambda _: count.store(0, cast(fp8_pair_to_halves(count.load(0)), "int32")))
-        dialect.launch([launch], given.device_id)
+        dialect.launch([launch])
 
 
 def test_a_broken_kernel_does_not_compile():

@@ -1,5 +1,6 @@
 """Streams, graphs and tensor libraries on a real GPU."""
 
+import gc
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
@@ -118,6 +119,7 @@ def test_a_graph_follows_changed_lengths(torch, upload):
 def test_the_first_call_may_be_inside_a_capture(torch, upload):
     call, graph = make_inputs(workload((1, 5000), q_heads=6, rope={"base": 777.0})), torch.cuda.CUDAGraph()
     given = upload(call)
+    gc.collect()  # compiling sets off the collector, and freeing earlier tests' TVM tensors would break the capture
     with torch.cuda.graph(graph):
         out = at.Dispatcher().paged_attention(**given)
     for _ in range(2):

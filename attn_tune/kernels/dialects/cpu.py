@@ -55,7 +55,7 @@ def _sin_of_turns(turns: Expr) -> Expr:
 class CpuDialect(Dialect):
     columns, dlpack_device, is_host = 8, 1, True
 
-    def launch(self, launches: Sequence[Launch], device_id: Expr) -> None:
+    def launch(self, launches: Sequence[Launch]) -> None:
         for launch in launches:
             blocks = let("blocks", as_expr(launch.blocks))
             with T.If(blocks > 0), T.Then(), T.parallel(blocks) as block, kernel_scope():

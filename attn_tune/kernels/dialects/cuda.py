@@ -120,8 +120,10 @@ def _prefetch(tables: Sequence[Table], line: Expr) -> None:
 class CudaDialect(Dialect):
     lanes, columns, dlpack_device, is_host = WARP, 4, 2, False
 
-    def launch(self, launches: Sequence[Launch], device_id: Expr) -> None:
+    def select_device(self, device_id: Expr) -> None:
         emit(T.call_packed("__tvm_set_device", self.dlpack_device, device_id))
+
+    def launch(self, launches: Sequence[Launch]) -> None:
         overlaps = self.device.capability >= 90 and all(launch.overlaps for launch in launches)
         if overlaps:
             self.attributes["tirx.kernel_launch_params"] = [

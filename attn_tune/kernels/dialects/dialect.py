@@ -43,8 +43,11 @@ class Dialect(ABC):
         self.device = device
         self.attributes: dict[str, object] = {}  # of the function that is being generated
 
+    def select_device(self, device_id: Expr) -> None:  # noqa: B027
+        """In host code, before anything that needs the device's context."""
+
     @abstractmethod
-    def launch(self, launches: Sequence[Launch], device_id: Expr) -> None:
+    def launch(self, launches: Sequence[Launch]) -> None:
         """Emits the launches into host code."""
 
     @abstractmethod

@@ -4,6 +4,7 @@ Each team streams its share of a tile's keys through a ring of stages in shared 
 which need no barrier; prefill uses one team, whose warps have different rows.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, sync_block
@@ -17,15 +18,17 @@ from attn_tune.kernels.emit import (
     stride_loop,
     when,
 )
+from attn_tune.kernels.family import ceil_to
+from attn_tune.kernels.gpu_rules import LINE_BYTES
 from attn_tune.kernels.memory import Memory
 from attn_tune.kernels.mma.float32 import Float32Products
 from attn_tune.kernels.mma.layout import Seat
-from attn_tune.kernels.mma.loads import KeyLoader, copy_queries, rotate_rows
+from attn_tune.kernels.mma.loads import KeyLoader, rotate_rows
 from attn_tune.kernels.mma.products import Fp8Products, Products
 from attn_tune.kernels.mma.rules import MmaTiling
 from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.block import Staging, Sums, block_launch
-from attn_tune.kernels.pieces.copies import await_copies, commit_copies
+from attn_tune.kernels.pieces.copies import await_copies, commit_copies, copy_queries
 from attn_tune.kernels.pieces.fragments import FragmentRows
 from attn_tune.kernels.pieces.rope import TileRows
 from attn_tune.kernels.pieces.tile import Tile
@@ -38,7 +41,9 @@ def generate(access: Access, tiling: MmaTiling, dialect: CudaDialect) -> list[La
     return [block_launch(access, tiling, dialect, partial(_attend, tiling, dialect))]
 
 
-def _attend(tiling: MmaTiling, dialect: CudaDialect, tile: Tile, place: Place, shared: Memory) -> Sums:
+def _attend(
+    tiling: MmaTiling, dialect: CudaDialect, tile: Tile, place: Place, shared: Memory, under_way: Callable[[], None]
+) -> Sums:
     seat = Seat.of(tiling, place, shared)
     loader, reader, ahead = KeyLoader(seat, tile), TileRows(tile, dialect), tiling.stages - 1
     steps, first, end = tile.steps(tiling.keys)
@@ -54,11 +59,13 @@ def _attend(tiling: MmaTiling, dialect: CudaDialect, tile: Tile, place: Place, s
 
     # Page-table entries are loaded a step before their use, the first ones all at once and ahead of the queries.
     early = [look_up(first + slot * tiling.teams) for slot in range(tiling.stages)]
-    copy_queries(seat, tile)
+    size = ceil_to(tiling.most_rows, 8) if tiling.row_warps == 1 else tiling.tile_rows, tiling.score_dims
+    copy_queries(tile, place.thread, place.threads, size, seat.shared_base, (tiling.q_row_bytes, LINE_BYTES))
     commit_copies()
     for slot in range(ahead):
         copy(first + slot * tiling.teams, early[slot], slot)
     upcoming = [[Cell("entry", word) for word in entry] for entry in early[ahead]]
+    under_way()
     await_copies(ahead)
     sync_block()
     if reader.rotator:

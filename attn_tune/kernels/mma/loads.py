@@ -16,28 +16,14 @@ from attn_tune.kernels.emit import (
     let,
     negate,
     remainder,
-    shared_out,
     stride_loop,
 )
-from attn_tune.kernels.family import ceil_to
 from attn_tune.kernels.mma.layout import Seat
 from attn_tune.kernels.pieces.copies import LINE_CHUNKS, copy_row, swizzled
 from attn_tune.kernels.pieces.rope import Rotator
 from attn_tune.kernels.pieces.tile import Tile
 
 ROWS_AT_ONCE = WARP // LINE_CHUNKS
-
-
-def copy_queries(seat: Seat, tile: Tile) -> None:
-    tiling, q = seat.tiling, tile.access.q
-    rows, workers = (
-        ceil_to(tiling.most_rows, 8) if tiling.row_warps == 1 else tiling.tile_rows,
-        tiling.block_threads // LINE_CHUNKS,
-    )
-    for row in shared_out("row", divide(seat.thread, LINE_CHUNKS), workers, rows, rows, 4):
-        target = seat.shared_base + swizzled(row, seat.lane & LINE_CHUNKS - 1, tiling.q_row_bytes)
-        widths = tiling.spec.head_dim, tiling.score_dims
-        copy_row(seat.lane, q, q.offset(*tile.row(row).index), row < tile.rows, widths, target)
 
 
 class KeyLoader:

@@ -53,7 +53,7 @@ class MmaTiling(GpuTiling):
         )
         warp_key_bytes = (spec.head_dim + (0 if spec.v_in_k else spec.v_dim)) * size / dim_warps
         if row_warps == 1:
-            keys = min(max(power_of_two(6144 / warp_key_bytes), 16), 64)
+            keys = min(max(power_of_two((3072 if size == dim_warps == 1 else 6144) / warp_key_bytes), 16), 64)
         else:
             keys = 16 if wide and size == 4 else 32 if wide or size == 4 or warp_rows * spec.v_dim > 2048 else 64
         return {
@@ -63,7 +63,7 @@ class MmaTiling(GpuTiling):
             "dim_warps": dim_warps,
             "keys": keys,
             "stages": 2 if wide and row_warps > 1 else 3,
-            "blocks": 1 if rows <= 8 and size > 1 and not spec.rotary_dim else 3,
+            "blocks": 1 if rows <= 32 and size > 1 and not spec.rotary_dim else 3,
             "partitions": 8 if few else 3,
             "partition_keys": 64 if rows <= 8 else 128 if rows <= 32 else 256,
         }

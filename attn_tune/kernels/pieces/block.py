@@ -61,10 +61,13 @@ class Sums:
     stage: Callable[[Staging], None]
 
 
-def block_launch(
-    access: Access, tiling: GpuTiling, dialect: CudaDialect, attend: Callable[[Tile, Place, Memory], Sums]
-) -> Launch:
-    budget = Budget.on_host(access, tiling)
+# A family's loop over keys. It calls the last argument once its first loads are on their way.
+Attend = Callable[[Tile, Place, Memory, Callable[[], None]], Sums]
+
+
+def block_launch(access: Access, tiling: GpuTiling, dialect: CudaDialect, attend: Attend) -> Launch:
+    blocks = block_count(access, tiling)
+    budget = Budget.on_host(access, tiling, blocks)
 
     def body(place: Place) -> None:
         shared = shared_memory(tiling.shared_bytes)
@@ -81,12 +84,11 @@ def block_launch(
 
         tickets = Tickets(access.split, place, broadcast)
         with schedule.tiles(tickets) as tile:
-            rendezvous = access.split and Rendezvous(tile, dialect, place.thread, place.threads)
-            sums = attend(tile, place, shared)
+            rendezvous = Rendezvous(tile, dialect, place.thread, place.threads)
+            sums = attend(tile, place, shared, rendezvous.start)
+            rendezvous.finish()
             tickets.draw(schedule.more)
             bad = let("bad", any_of(sync_block_any(sums.bad), tile.bad))
-            if rendezvous:
-                rendezvous.finish()
             sums.stage(staging)
             sync_block()
             partials, parts = Partials(tile, dialect), access.spec.v_dim // dialect.columns
@@ -95,8 +97,7 @@ def block_launch(
                 row, column = let("row", divide(part, parts)), let("column", remainder(part, parts) * dialect.columns)
                 state = staging.joined(row, column)
                 partials.store(row, column, replace(state, total=poisoned(access, state.total, bad)))
-            if rendezvous:
-                rendezvous.merge(schedule.more, mailbox, sync_block)
+            rendezvous.merge(schedule.more, mailbox, sync_block)
         fill_padding(access, dialect, place, schedule.broken)
 
-    return Launch(block_count(access, tiling), tiling.block_threads, body, access.tables, tiling.resident)
+    return Launch(blocks, tiling.block_threads, body, access.tables, tiling.resident)

@@ -5,9 +5,10 @@ different banks. Eight lanes copy one line. What is not wanted is filled with ze
 """
 
 from attn_tune.kernels.dialects.cuda import ptx
-from attn_tune.kernels.emit import Expr, all_of, cast, let, select
+from attn_tune.kernels.emit import Expr, all_of, cast, divide, let, select, shared_out, when
 from attn_tune.kernels.gpu_rules import LINE_BYTES
 from attn_tune.kernels.memory import Memory
+from attn_tune.kernels.pieces.tile import Tile
 from attn_tune.problem.dtypes import item_bytes
 
 CHUNK_BYTES = 16
@@ -43,3 +44,24 @@ def copy_row(
         size = select(all_of(wanted, start + LINE_CHUNKS <= chunks or start + chunk < chunks), CHUNK_BYTES, 0)
         operands = cast(target + line * line_step, "uint32"), source.address(first + start * per_chunk)
         ptx("cp.async.cg.shared.global.L2::128B", *operands, CHUNK_BYTES, cast(size, "uint32"))
+
+
+def copy_queries(
+    tile: Tile, thread: Expr, threads: int, size: tuple[int, int], target: Expr, steps: tuple[int, int]
+) -> None:
+    """A tile's queries, padded with zeros to `size` (rows, columns). `steps` are the bytes between rows and lines."""
+    q, spec, (rows, columns), workers = tile.access.q, tile.access.spec, size, threads // LINE_CHUNKS
+    first = let("first_row", divide(thread, LINE_CHUNKS))
+
+    def copy(row: Expr, offset: Expr) -> None:
+        place = target + swizzled(row, thread & LINE_CHUNKS - 1, steps[0])
+        copy_row(thread, q, offset, row < tile.rows, (spec.head_dim, columns), place, steps[1])
+
+    if workers % spec.group or rows <= workers:
+        for row in shared_out("row", first, workers, rows, rows, 4):
+            copy(row, q.offset(*tile.row(row).index))
+        return
+    start = let("query", q.offset(*tile.row(first).index))  # a thread's rows all have one head, and are evenly spaced
+    for further in range(0, rows, workers):
+        with when(further + workers <= rows or first + further < rows):
+            copy(first + further, start + q.strides[-3] * (further // spec.group))

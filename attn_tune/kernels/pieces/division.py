@@ -115,10 +115,10 @@ class Budget:
     most_per_key: Expr
 
     @classmethod
-    def of(cls, access: Access, tiling: Tiling, tiles: Expr) -> "Budget | None":
+    def of(cls, access: Access, blocks: Expr, tiles: Expr) -> "Budget | None":
         if not (split := access.split) or access.spec.batch_invariant:
             return None
-        wave = let("wave", minimum(access.units * tiling.resident, split.slots))
+        wave = let("wave", minimum(blocks, split.slots))
         aim, one_wave = let("aim", minimum(access.units * split.blocks, wave)), let("one_wave", tiles <= wave)
         aimed, filling, many = (quotient(x, maximum(tiles, 1)) for x in (aim, wave, split.slots))
         wanted = select(_real(filling * tiles) >= FULL * _real(access.units), filling, many)
@@ -134,12 +134,12 @@ class Budget:
         )
 
     @classmethod
-    def on_host(cls, access: Access, tiling: Tiling) -> "Budget | None":
+    def on_host(cls, access: Access, tiling: Tiling, blocks: Expr) -> "Budget | None":
         """Where the host knows the number of tiles, the device is spared the arithmetic."""
         if access.queries.listed:
             return None
         each = divide_up(access.queries.each * access.spec.group, tiling.tile_rows)
-        return cls.of(access, tiling, let("tiles", access.queries.batch * each * access.spec.kv_heads))
+        return cls.of(access, blocks, let("tiles", access.queries.batch * each * access.spec.kv_heads))
 
 
 class Division:

@@ -1,8 +1,9 @@
 """The scratch through which the partitions of a tile pass their states."""
 
-from attn_tune.kernels.dialects.dialect import Dialect
+from attn_tune.kernels.dialects.dialect import Dialect, Floats
 from attn_tune.kernels.emit import Expr, let, when
 from attn_tune.kernels.family import slot_floats
+from attn_tune.kernels.memory import Memory
 from attn_tune.kernels.pieces.output import store_row
 from attn_tune.kernels.pieces.softmax import State
 from attn_tune.kernels.pieces.tile import Tile
@@ -14,6 +15,11 @@ class Partials:
     def __init__(self, tile: Tile, dialect: Dialect) -> None:
         self._tile, self._dialect = tile, dialect
 
+    @property
+    def _scratch(self) -> Memory:
+        assert self._tile.access.split is not None
+        return self._tile.access.split.partials
+
     def offsets(self, partition: Expr, row: Expr, column: Expr) -> tuple[Expr, Expr]:
         """Of the sums and of their weights."""
         access = self._tile.access
@@ -23,13 +29,12 @@ class Partials:
         element = let("element", row * width + column)
         return slot + element, slot + rows * width + (element >> 1)
 
-    def publish(self, row: Expr, column: Expr, state: State, starts_run: Expr = True) -> None:
-        split = self._tile.access.split
-        assert split is not None
-        sums, weights = self.offsets(self._tile.partition.number, row, column)
-        self._dialect.publish(split.partials, sums, state.sums)
-        with when(starts_run):
-            self._dialect.publish(split.partials, weights, [state.top, state.total])
+    def publish_sums(self, row: Expr, column: Expr, sums: Floats) -> None:
+        self._dialect.publish(self._scratch, self.offsets(self._tile.partition.number, row, column)[0], sums)
+
+    def publish_weights(self, row: Expr, column: Expr, top: Expr, total: Expr) -> None:
+        """Of the run that starts at `column`."""
+        self._dialect.publish(self._scratch, self.offsets(self._tile.partition.number, row, column)[1], [top, total])
 
     def store(self, row: Expr, column: Expr, state: State) -> None:
         """To the output when the tile is whole, else to this partition's slot."""
@@ -37,12 +42,12 @@ class Partials:
             store_row(self._tile, self._dialect, row, column, state)
         if self._tile.access.split:
             with when(self._tile.partition.count > 1):
-                self.publish(row, column, state)
+                self.publish_sums(row, column, state.sums)
+                self.publish_weights(row, column, state.top, state.total)
 
     def load(self, partition: Expr, row: Expr, column: Expr) -> State:
         """In a later launch than the one that stored it."""
-        split, dialect = self._tile.access.split, self._dialect
-        assert split is not None
+        scratch, dialect = self._scratch, self._dialect
         sums, weights = self.offsets(partition, row, column)
-        (top,), (total,) = dialect.unzip(dialect.load_floats(split.partials, weights, 2))
-        return State(top, total, dialect.load_floats(split.partials, sums, dialect.columns))
+        (top,), (total,) = dialect.unzip(dialect.load_floats(scratch, weights, 2))
+        return State(top, total, dialect.load_floats(scratch, sums, dialect.columns))

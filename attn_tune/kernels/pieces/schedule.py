@@ -38,15 +38,25 @@ CACHED_BYTES = 24 * 2**20  # of keys and values, that stay in a GPU's L2 while t
 
 
 def block_count(access: Access, tiling: Tiling) -> Expr:
-    """As many as the device holds at once, unless the host can tell that there are fewer items."""
+    """As many as the device holds at once, unless the host can tell that there are fewer items.
+
+    A call of few tiles gets only the blocks that it aims for: with idle ones among them, the hardware would put two
+    working blocks on some multiprocessors and none on others.
+    """
     queries, spec = access.queries, access.spec
     tiles = queries.batch * divide_up(queries.each * spec.group, tiling.tile_rows)
     if queries.listed:
         tiles = select(queries.ragged, divide(queries.tokens * spec.group, tiling.tile_rows) + queries.batch, tiles)
     items = cast(tiles * spec.kv_heads, "int64")
+    per_unit: Expr = tiling.resident
     if access.split:
+        few = all_of(
+            2 * items <= cast(access.units * access.split.blocks, "int64"),
+            not spec.batch_invariant or queries.batch == 1,
+        )
+        per_unit = select(few, access.split.blocks, per_unit)
         items *= cast(clamp(divide(access.keys.capacity, access.split.least_keys), 1, MAX_PARTITIONS_OF_TILE), "int64")
-    return let("blocks", cast(clamp(items, 1, cast(access.units * tiling.resident, "int64")), "int32"))
+    return let("blocks", cast(clamp(items, 1, cast(access.units * per_unit, "int64")), "int32"))
 
 
 class Dealer(Protocol):
@@ -85,7 +95,7 @@ class Schedule:
         self._access, self._dialect, self._place, self._tile_rows = access, dialect, place, tiling.tile_rows
         self._lane = let("lane", remainder(place.thread, dialect.lanes))
         self._survey = Survey.take(access, dialect, tiling.tile_rows, self._lane)
-        self._division = Division(access, self._survey, budget or Budget.of(access, tiling, self._survey.tiles))
+        self._division = Division(access, self._survey, budget or Budget.of(access, place.blocks, self._survey.tiles))
         self.broken = self._survey.broken
         self._more = Cell("more", True)
         # The search only moves forward, a lane per sequence: the first of those sequences, and what lies before it.

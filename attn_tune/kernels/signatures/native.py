@@ -50,7 +50,7 @@ def emit_attention(tiling: Tiling, dialect: Dialect) -> None:
         )
     with when(access.queries.tokens > 0):
         with reporting_faults(dialect, given.memories["counters"]) as fault:  # a CPU has no other use for them
-            dialect.launch(launches_of(tiling, replace(access, fault=fault), dialect), given.device_id)
+            dialect.launch(launches_of(tiling, replace(access, fault=fault), dialect))
 
 
 def _split(tiling: Tiling, given: Unpacked, queries: Queries) -> Split:

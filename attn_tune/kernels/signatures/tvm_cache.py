@@ -64,4 +64,4 @@ def emit_paged_decode(tiling: Tiling, dialect: Dialect) -> None:
         dialect.device.units,
     )
     with when(batch > 0):
-        dialect.launch(launches_of(tiling, access, dialect), given.device_id)
+        dialect.launch(launches_of(tiling, access, dialect))

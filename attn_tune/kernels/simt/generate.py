@@ -5,6 +5,7 @@ Keys and values come straight from global memory, once for all of the group's ro
 """
 
 import operator
+from collections.abc import Callable
 from functools import partial, reduce
 
 from attn_tune.kernels.dialects.cuda import CudaDialect, lane_reduce
@@ -39,7 +40,10 @@ def generate(access: Access, tiling: SimtTiling, dialect: CudaDialect) -> list[L
     return [block_launch(access, tiling, dialect, partial(_attend, tiling, dialect))]
 
 
-def _attend(tiling: SimtTiling, dialect: CudaDialect, tile: Tile, place: Place, shared: Memory) -> Sums:
+def _attend(
+    tiling: SimtTiling, dialect: CudaDialect, tile: Tile, place: Place, shared: Memory, under_way: Callable[[], None]
+) -> Sums:
+    under_way()
     group = _Group(tiling, dialect, tile, place)
     steps, first, end = tile.steps(tiling.teams * tiling.keys)
     with stride_loop("step", first, end, 1) as step:

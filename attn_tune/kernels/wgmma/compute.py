@@ -29,7 +29,6 @@ from attn_tune.kernels.pieces.fragments import FragmentRows, Half
 from attn_tune.kernels.pieces.output import RowEnd, poisoned
 from attn_tune.kernels.pieces.partials import Partials
 from attn_tune.kernels.pieces.rendezvous import Rendezvous
-from attn_tune.kernels.pieces.softmax import State
 from attn_tune.kernels.pieces.tile import Tile
 from attn_tune.kernels.wgmma.orders import Order, Orders
 from attn_tune.kernels.wgmma.products import Products, finish
@@ -37,6 +36,7 @@ from attn_tune.kernels.wgmma.rings import Cursor, Rings
 from attn_tune.kernels.wgmma.rules import GROUP_ROWS, GROUP_THREADS, PANEL, WgmmaTiling
 
 TURN_BARRIERS, MERGE_BARRIER = 1, 4
+MERGE_TURNS = 3  # at once. Tiles are large, and the registers of the sums are free by then
 HALVES: list[Half] = [(0, 0), (0, 1)]
 
 
@@ -62,14 +62,13 @@ class Warpgroup:
         threads = GROUP_THREADS * self._tiling.groups
         with orders.taken() as order:
             tile, products = order.tile, Products(self._tiling)
-            rendezvous = tile.access.split and Rendezvous(tile, self._dialect, self._thread, threads)
+            rendezvous = Rendezvous(tile, self._dialect, self._thread, threads, MERGE_TURNS)
+            rendezvous.start()
             weights = self._sum_tile(order, products)
-            if rendezvous:
-                rendezvous.finish()
+            rendezvous.finish()
             with when(self._first_row < tile.rows):
                 self._store(tile, products, weights)
-            if rendezvous:
-                rendezvous.merge(order.work_waits, order.words, partial(_barrier, "sync", MERGE_BARRIER, threads))
+            rendezvous.merge(order.work_waits, order.words, partial(_barrier, "sync", MERGE_BARRIER, threads))
 
     def _start_sums(self, products: Products) -> None:
         self._v.wait()
@@ -96,12 +95,17 @@ class Warpgroup:
             with when(tile.partition.count > 1):
                 for where, row, top, total in rows:
                     with when(row < tile.rows):
-                        for part in range(
-                            min(self._tiling.group_dims, tile.access.spec.v_dim - self._first_column) // 8
-                        ):
-                            state = State(top, total, products.row_sums(where, part))
-                            column = self._first_column + 8 * part + 2 * (self._lane & 3)
-                            Partials(tile, self._dialect).publish(row, column, state, (self._lane & 1) == 0)
+                        self._publish(tile, row, top, total, partial(products.row_sums, where))
+
+    def _publish(self, tile: Tile, row: Expr, top: Expr, total: Expr, sums: Callable[[int], list[Expr]]) -> None:
+        """The four lanes of a row store whole sectors: the sums of 8 columns, or the weights of 16."""
+        partials, quarter, v_dim = Partials(tile, self._dialect), self._lane & 3, tile.access.spec.v_dim
+        for part in range(min(self._tiling.group_dims, v_dim - self._first_column) // 8):
+            column = self._first_column + 8 * part
+            partials.publish_sums(row, column + 2 * quarter, sums(part))
+            if part % 2 == 0:
+                with when(column + 16 <= v_dim or quarter < 2):
+                    partials.publish_weights(row, column + 4 * quarter, top, total)
 
     def _store_output(self, tile: Tile, end: RowEnd, real: Expr, sums: Callable[[int], list[Expr]]) -> None:
         """Neighbouring lanes swap a pair of columns, so that the four lanes of a row fill whole 32-byte sectors."""
@@ -144,7 +148,10 @@ class Scoring(Warpgroup):
 
     def _start_scores(self, products: Products) -> None:
         rows = self._group * GROUP_ROWS * LINE_BYTES if self._tiling.row_groups > 1 else 0
-        products.start_scores(self._q.address + rows, self._k.address)
+        addresses = [self._q.address + rows, self._k.address]
+        if self._tiling.dim_groups > 1:  # else the compiler would work out every descriptor lane by lane
+            addresses = [self._dialect.from_lane(address, 0) for address in addresses]
+        products.start_scores(*addresses)
 
     def _finish_scores(self, products: Products, still_running: int, is_last: Expr) -> None:
         finish(products.scores, still_running)

@@ -24,7 +24,8 @@ FIRST_QUERY_WARP = GROUP_WARPS - QUERY_WARPS
 
 
 def generate(access: Access, tiling: WgmmaTiling, dialect: CudaDialect) -> list[Launch]:
-    spec, budget = access.spec, Budget.on_host(access, tiling)
+    spec, blocks = access.spec, block_count(access, tiling)
+    budget = Budget.on_host(access, tiling, blocks)
     k_map = TensorMap.encode("k", access, access.k, spec.head_dim, tiling.k_panels, tiling.run_keys)
     v_map = (
         None if spec.v_in_k else TensorMap.encode("v", access, access.v, spec.v_dim, tiling.v_panels, tiling.run_keys)
@@ -62,11 +63,13 @@ def generate(access: Access, tiling: WgmmaTiling, dialect: CudaDialect) -> list[
                 load_queries(tiling, order.tile, queries, let("thread", place.thread - FIRST_QUERY_WARP * WARP))
 
     def compute(rings: Rings, orders: Orders, warp: Expr, lane: Expr) -> None:
-        with when(tiling.dim_groups == 1 or warp < GROUP_WARPS):
+        if tiling.dim_groups == 1:
             Scoring(tiling, dialect, rings, warp, lane).run(orders)
-        if tiling.dim_groups > 1:
-            with when(warp >= GROUP_WARPS):
-                Following(tiling, dialect, rings, warp, lane).run(orders)
+            return
+        with either(warp < GROUP_WARPS) as branches:
+            for branch, kind in zip(branches, (Scoring, Following), strict=True):
+                with branch():
+                    kind(tiling, dialect, rings, warp, lane).run(orders)
 
     def body(place: Place) -> None:
         rings, lane = Rings.of(tiling, shared_memory(tiling.shared_bytes)), let("lane", remainder(place.thread, WARP))
@@ -89,4 +92,4 @@ def generate(access: Access, tiling: WgmmaTiling, dialect: CudaDialect) -> list[
                 role("inc", REGISTERS[tiling.groups][1])
                 compute(rings, orders, let("warp", warp - GROUP_WARPS), lane)
 
-    return [Launch(block_count(access, tiling), tiling.block_threads, body, access.tables)]
+    return [Launch(blocks, tiling.block_threads, body, access.tables)]

@@ -11,7 +11,6 @@ from attn_tune.kernels.emit import (
     Expr,
     all_of,
     cast,
-    divide,
     emit,
     let,
     loop,
@@ -20,7 +19,6 @@ from attn_tune.kernels.emit import (
     reinterpret,
     require,
     select,
-    shared_out,
     spread,
     stride_loop,
     when,
@@ -28,7 +26,7 @@ from attn_tune.kernels.emit import (
 from attn_tune.kernels.gpu_rules import LINE_BYTES
 from attn_tune.kernels.memory import Memory, pointer_type
 from attn_tune.kernels.pieces.access import Access
-from attn_tune.kernels.pieces.copies import CHUNK_BYTES, LINE_CHUNKS, await_copies, commit_copies, copy_row, swizzled
+from attn_tune.kernels.pieces.copies import CHUNK_BYTES, LINE_CHUNKS, await_copies, commit_copies, copy_queries
 from attn_tune.kernels.pieces.tile import Tile
 from attn_tune.kernels.wgmma.rings import QUERY_WARPS, Cursor, Ring, Rings
 from attn_tune.kernels.wgmma.rules import PANEL, WgmmaTiling
@@ -150,13 +148,9 @@ class StepLoader:
 
 
 def load_queries(tiling: WgmmaTiling, tile: Tile, cursor: Cursor, thread: Expr) -> None:
-    q, widths, workers = tile.access.q, (tiling.spec.head_dim, tiling.score_dims), QUERY_WARPS * WARP // LINE_CHUNKS
+    size, steps = (tiling.tile_rows, tiling.score_dims), (LINE_BYTES, tiling.tile_rows * LINE_BYTES)
     cursor.wait()
-    for row in shared_out("row", divide(thread, LINE_CHUNKS), workers, tiling.tile_rows, tiling.tile_rows, 2):
-        target = cursor.address + swizzled(row, thread & LINE_CHUNKS - 1, LINE_BYTES)
-        copy_row(
-            thread, q, q.offset(*tile.row(row).index), row < tile.rows, widths, target, tiling.tile_rows * LINE_BYTES
-        )
+    copy_queries(tile, thread, QUERY_WARPS * WARP, size, cursor.address, steps)
     commit_copies()
     await_copies(0)
     fence_for_async_readers()

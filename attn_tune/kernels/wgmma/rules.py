@@ -50,7 +50,7 @@ class WgmmaTiling(Tiling):
     def wants(cls, spec: Spec, shape: Shape, device: Device) -> bool:
         """It needs rows to fill its tiles, and enough work to repay its longer start."""
         work = shape.queries * spec.q_heads * shape.kv_capacity * (spec.head_dim + spec.v_dim)
-        return work >= LEAST_WORK and likely_rows(spec, shape) >= (16 if spec.v_in_k else 96)
+        return work >= LEAST_WORK and likely_rows(spec, shape) >= (48 if spec.v_in_k else 96)
 
     @classmethod
     def preferred(cls, spec: Spec, shape: Shape, device: Device) -> Mapping[str, int]:
