@@ -1,6 +1,7 @@
 """One row of the benchmark: every contender checked, then timed by the same protocol on the same inputs."""
 
 import gc
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import median
@@ -67,7 +68,8 @@ class Comparison:
             while backends:
                 name = next(iter(backends))
                 try:
-                    row.peers[name] = self._time_peer(rig, backends.pop(name))
+                    with warnings.catch_warnings(action="ignore"):  # a refusal's reasons, at great length
+                        row.peers[name] = self._time_peer(rig, backends.pop(name))
                 except Exception as error:  # a peer's way of saying that it does not serve this row
                     row.skipped[name] = f"{type(error).__name__}: {error}".splitlines()[0][:200]
                 gc.collect(0)
