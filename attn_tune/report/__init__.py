@@ -1,0 +1,1 @@
+"""One offline HTML page of plots and tables about a database."""
