@@ -95,8 +95,7 @@ def _per_layer_fields(config: ModelConfig) -> dict[str, dict[str, object]]:
 
 
 def _attention_of(config: ModelConfig, index: int, sliding: bool) -> list[Layer]:
-    if not sliding:
-        config = _with_global_heads(config)
+    config = _with_local_heads(config) if sliding else _with_global_heads(config)
     window = _window(config) if sliding else None
     latent = config.has("kv_lora_rank")
     q_heads = config.count("num_attention_heads")
@@ -122,6 +121,14 @@ def _attention_of(config: ModelConfig, index: int, sliding: bool) -> list[Layer]
         replace(layer, kind="latent", kv_heads=1, head_dim=width, v_dim=rank, v_in_k=True, prefills=False),
         replace(layer, kind="expanded", decodes=False),
     ]
+
+
+def _with_local_heads(config: ModelConfig) -> ModelConfig:
+    """MiMo's local layers have more KV heads than its global ones, and they alone have sinks."""
+    if config.has("sliding_key_value_heads_factor"):
+        heads = _kv_heads(config) * config.count("sliding_key_value_heads_factor")
+        config = config.updated({"num_key_value_heads": heads})
+    return config.updated({"attention_sinks": True}) if config.is_on("sliding_attention_sinks") else config
 
 
 def _with_global_heads(config: ModelConfig) -> ModelConfig:

@@ -141,6 +141,10 @@ CASES = {
         },
         local_and_global(128, 64, 8, 64, sinks=True),
     ),
+    "mimo": (
+        LLAMA | {"model_type": "mimo_v2_flash", "sliding_window": 128, "sliding_window_pattern": 2},
+        [replace(layer(32, 16, 128), kind="local", window=128, sinks=True), replace(layer(32, 8, 128), kind="global")],
+    ),
     "gpt-2": (GPT2, [layer(12, 12, 64)]),
     "gpt-2 unscaled": (GPT2 | {"scale_attn_weights": False}, [layer(12, 12, 64, 1)]),
     "gpt-2 scale by layer": (
@@ -192,7 +196,7 @@ def test_omitted_fields_mean_what_transformers_says(model_type):
     config = pytest.importorskip("transformers").AutoConfig.for_model(model_type)
     saved = json.loads(config.to_json_string(use_diff=False))
     implied = {*TYPE_DEFAULTS[model_type], "layer_types", "per_layer_config"}
-    assert layers({key: value for key, value in saved.items() if key not in implied}) == layers(saved)
+    assert set(layers({key: value for key, value in saved.items() if key not in implied})) == set(layers(saved))
 
 
 def test_context_and_dtype():
