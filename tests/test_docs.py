@@ -82,7 +82,7 @@ def test_everything_is_named():
     variables = set(re.findall(r"ATTN_TUNE_[A-Z]+", source))
     assert absent_from("docs/calls.md", [*at.__all__, *Options.__annotations__, *variables]) == []
 
-    flags = {parameter.opts[-1] for command in main.commands.values() for parameter in command.params}
+    flags = {x.opts[-1] for command in main.commands.values() for x in command.params if x.opts[-1].startswith("-")}
     elsewhere = absent_from("docs/models.md", absent_from("docs/export.md", flags))
     assert absent_from("docs/tuning.md", [*DEFAULTS, *elsewhere, *(f"attn-tune {x}" for x in main.commands)]) == []
 

@@ -5,7 +5,10 @@ from typing import Any
 import click
 
 from attn_tune.commands.bench import bench
+from attn_tune.commands.explain import explain
 from attn_tune.commands.export import export
+from attn_tune.commands.merge import merge
+from attn_tune.commands.report import report
 from attn_tune.commands.search import search
 from attn_tune.commands.show import show
 from attn_tune.commands.targets import targets
@@ -30,7 +33,7 @@ class _Commands(click.Group):
 @click.group(
     "attn-tune",
     cls=_Commands,
-    commands=[search, show, export, bench, verify, targets],
+    commands=[search, show, explain, merge, report, export, bench, verify, targets],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="attn-tune")

@@ -1,5 +1,6 @@
 """Reading the small text files that users write."""
 
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -26,5 +27,7 @@ def read_document(path: Path, parse: Callable[[bytes], Any]) -> Any:
         return parse(data)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}: it is not valid JSON: {error}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: {error}") from None

@@ -31,17 +31,12 @@ def knob_effects(histories: Iterable[History]) -> dict[str, KnobEffects]:
     """By family: the best time at a value over the family's best, on each workload that tried two values or more."""
     effects: dict[str, KnobEffects] = {}
     for history in histories:
-        best: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
-        for trial in history.trials:
-            if trial.time_us:
-                for knob, value in trial.config.values:
-                    times = best[trial.config.family, knob]
-                    times[value] = min(trial.time_us, times.get(value, trial.time_us))
-        for (family, knob), times in best.items():
-            if len(times) > 1:
-                ratios = effects.setdefault(family, {}).setdefault(knob, {})
-                for value, time_us in times.items():
-                    ratios.setdefault(value, []).append(time_us / min(times.values()))
+        for family, knobs in history.best_times().items():
+            for knob, times in knobs.items():
+                if len(times) > 1:
+                    ratios = effects.setdefault(family, {}).setdefault(knob, {})
+                    for value, time_us in times.items():
+                        ratios.setdefault(value, []).append(time_us / min(times.values()))
     return effects
 
 

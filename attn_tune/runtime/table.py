@@ -23,6 +23,7 @@ class Choice:
     kind: str  # "exact", "nearest" or "default"
     reason: str
     time_us: float | None = None  # of an exact match that was measured with today's generators
+    basis: Result | None = None  # the winner that it comes from
 
     @property
     def family(self) -> str:
@@ -124,4 +125,6 @@ class Table:
         reason = f"the winner of {'' if exact else 'the nearest workload, '}{result.name}, from {result.origin}"
         reason += "" if current else ", tuned with another version of the kernels"
         time_us = result.time_us if exact and current else None
-        return Choice(result.config, "exact" if exact else "nearest", _explained(reason, spec, self.device), time_us)
+        return Choice(
+            result.config, "exact" if exact else "nearest", _explained(reason, spec, self.device), time_us, result
+        )

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, fields
 from importlib import resources
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
@@ -22,13 +23,15 @@ from attn_tune.problem.workload import Workload
 from attn_tune.space.config import Config
 from attn_tune.space.device import Device, Peaks
 from attn_tune.store.places import database_path, existing_database
-from attn_tune.store.records import OK, Trial, Winner
+from attn_tune.store.records import OK, History, Trial, Winner
 from attn_tune.store.results import config_from_json, device_from_json, malformed_as_input_error
 
 Record = TypeVar("Record")
 
 APPLICATION_ID = int.from_bytes(b"attn")
 WAIT_SECONDS = 120
+# The tables that trials refer to, each after those that it refers to, with the columns that tell its rows apart.
+IDENTITIES = {"devices": [field.name for field in fields(Device)], "specs": ["definition"], "workloads": ["definition"]}
 NOT_READABLE = (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
 
 
@@ -164,8 +167,50 @@ class Database:
             JOIN devices ON devices.id = winners.device_id JOIN workloads ON workloads.id = winners.workload_id
             ORDER BY trial_id DESC
         """
+        return self._readable(_winner, self._rows_on(device, sql))
+
+    def histories(self, device: Device | None = None) -> list[History]:
+        sql = """
+            SELECT devices.*, workloads.definition, workloads.name AS workload, device_id, workload_id, fingerprint,
+                max(created_at || printf('%20d', trials.id))  -- SQLite takes the other columns from that row
+            FROM trials JOIN devices ON devices.id = device_id JOIN workloads ON workloads.id = workload_id
+            GROUP BY device_id, workload_id
+        """
+
+        def history(row: dict[str, Any]) -> History:
+            subject = Subject(*(row[name] for name in Subject._fields))
+            return History(_device(row), _workload(row), str(row["fingerprint"]), self.trials(subject))
+
+        return self._readable(history, self._rows_on(device, sql))
+
+    def _rows_on(self, device: Device | None, sql: str) -> list[dict[str, Any]]:
         own = asdict(device).items() if device else ()
-        return self._readable(_winner, (row for row in self._db.query(sql) if all(row[k] == x for k, x in own)))
+        return [row for row in self._db.query(sql) if all(row[column] == value for column, value in own)]
+
+    def merge(self, other: "Database") -> int:
+        """Adds the trials of `other` that are not here yet, all or none. Returns their number."""
+        with other._db.atomic():  # one consistent view, and no lock on it while this one is awaited
+            tables = {name: list(other._db.table(name).rows_where(order_by="id")) for name in (*IDENTITIES, "trials")}
+        own_ids: dict[str, dict[int, int]] = {}
+
+        def translated(row: dict[str, Any]) -> dict[str, Any]:
+            return {
+                column: own_ids[column][x] if column in own_ids else x for column, x in row.items() if column != "id"
+            }
+
+        with self._transaction(), malformed_as_input_error():
+            for table, identity in IDENTITIES.items():
+                rows = ((row["id"], translated(row)) for row in tables[table])
+                own_ids[f"{table[:-1]}_id"] = {
+                    at: self._id(table, {x: row[x] for x in identity}, row) for at, row in rows
+                }
+            columns = [column.name for column in self._db.table("trials").columns if column.name != "id"]
+            known = set(self._db.execute(f"SELECT {', '.join(columns)} FROM trials"))
+            trials = map(itemgetter(*columns), map(translated, tables["trials"]))
+            new = [trial for trial in trials if trial not in known]
+            marks = ", ".join("?" * len(columns))
+            self._db.conn.executemany(f"INSERT INTO trials ({', '.join(columns)}) VALUES ({marks})", new)
+        return len(new)
 
     def _readable(self, parse: Callable[[dict[str, Any]], Record], rows: Iterable[dict[str, Any]]) -> list[Record]:
         """A row that was edited, or that has a later version's option, does not take the others with it."""
@@ -182,12 +227,20 @@ class Database:
         return records
 
 
-def read_winners(given: Path | None) -> list[Winner]:
+def _read(given: Path | None, query: Callable[[Database], list[Record]]) -> list[Record]:
     """Of the given database, which must exist, or else of the user's, which need not."""
     if not (path := database_path(existing_database(given))).exists():
         return []
     with Database.reading(path) as database:
-        return database.winners()
+        return query(database)
+
+
+def read_winners(given: Path | None) -> list[Winner]:
+    return _read(given, Database.winners)
+
+
+def read_histories(given: Path | None) -> list[History]:
+    return _read(given, Database.histories)
 
 
 def _config(row: dict[str, Any]) -> Config:
@@ -203,9 +256,16 @@ def _trial(row: dict[str, Any]) -> Trial:
     return Trial(_config(row), row["status"], time_us, row["noise_us"], row["error"])
 
 
+def _device(row: dict[str, Any]) -> Device:
+    return device_from_json({field.name: row[field.name] for field in fields(Device)})
+
+
+def _workload(row: dict[str, Any]) -> Workload:
+    return Workload.from_json(json.loads(row["definition"]) | {"name": row["workload"]})
+
+
 def _winner(row: dict[str, Any]) -> Winner:
-    workload = Workload.from_json(json.loads(row["definition"]) | {"name": row["workload"]})
-    device = device_from_json({field.name: row[field.name] for field in fields(Device)})
+    workload, device = _workload(row), _device(row)
     peaks = Peaks(*(finite(name, row[name], positive=name != "launch_us") for name in Peaks._fields))
     default_us = None if row["default_us"] is None else _time(row, "default_us")
     return Winner(device, peaks, workload, _config(row), _time(row, "time_us"), default_us, str(row["fingerprint"]))

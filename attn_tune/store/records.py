@@ -21,6 +21,26 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class History:
+    """The search of one workload on one device, under the fingerprint of its latest trial."""
+
+    device: Device
+    workload: Workload
+    fingerprint: str
+    trials: list[Trial]  # oldest first
+
+    def best_times(self) -> dict[str, dict[str, dict[int, float]]]:
+        """By family, knob and value: the least time of any trial with that value."""
+        best: dict[str, dict[str, dict[int, float]]] = {}
+        for trial in self.trials:
+            if trial.time_us is not None:
+                for knob, value in trial.config.values:
+                    times = best.setdefault(trial.config.family, {}).setdefault(knob, {})
+                    times[value] = min(times.get(value, trial.time_us), trial.time_us)
+        return best
+
+
+@dataclass(frozen=True)
 class Winner:
     device: Device
     peaks: Peaks

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from attn_tune.errors import InputError
 from attn_tune.kernels.families import default_config, families_for
 from attn_tune.problem.workload import Workload
 from attn_tune.runtime.table import Table
@@ -37,6 +38,11 @@ class Task:
                 family.configs(spec, self.device, space, shape._replace(max_q_len=int(self.workload.q_lens.max())))
             )
             self._configs[family.family] = suited or list(family.configs(spec, self.device, space))
+        if not any(self._configs.values()):
+            names = ", ".join(self.spaces)
+            raise InputError(
+                f"the search space ({names}) has no config that serves {self.workload.name} on {self.device.name}"
+            )
 
     @property
     def ranking(self) -> list[Trial]:

@@ -79,11 +79,14 @@ SELECT
     (
         SELECT rival.time_us FROM trials AS rival
         WHERE rival.is_default AND rival.device_id = trials.device_id AND rival.workload_id = trials.workload_id
-        ORDER BY rival.id DESC LIMIT 1
+        ORDER BY rival.created_at DESC, rival.id DESC LIMIT 1
     ) AS default_us,
     trials.fingerprint
-FROM (SELECT max(id) AS id FROM trials WHERE chosen GROUP BY device_id, workload_id) AS latest
-JOIN trials ON trials.id = latest.id
+FROM (
+    SELECT id, row_number() OVER (PARTITION BY device_id, workload_id ORDER BY created_at DESC, id DESC) AS age
+    FROM trials WHERE chosen
+) AS finals
+JOIN trials ON trials.id = finals.id AND finals.age = 1
 JOIN devices ON devices.id = trials.device_id
 JOIN workloads ON workloads.id = trials.workload_id;
 COMMIT;

@@ -165,7 +165,9 @@ def test_eight_processes_create_and_write_one_file(path, tmp_path):
         from runtime.examples import *
         path, ready = map(Path, sys.argv[1:])
         ready.touch()
+        deadline = time.monotonic() + 90
         while len(list(ready.parent.glob("ready-*"))) < 8:
+            assert time.monotonic() < deadline, "another writer did not start"
             time.sleep(0.01)
         with Database.writing(path) as database:
             for number in range(10):

@@ -147,3 +147,9 @@ def test_a_space_for_another_target_is_refused(tmp_path):
     (space := tmp_path / "gpu.toml").write_text('family = "mma"')
     with pytest.raises(at.InputError, match="no space for a family that runs on llvm"):
         search(space)
+
+
+def test_a_space_without_a_legal_config_is_refused(tmp_path):
+    (space := tmp_path / "space.toml").write_text('family = "cpu"\n[knobs]\nregister_rows = 8\nregister_vectors = 8')
+    with pytest.raises(at.InputError, match="no config that serves decode"):
+        search(space)
