@@ -6,7 +6,6 @@ config. Building and running that stub means handing the config to the lab. Noth
 
 import logging
 import random
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,20 +50,19 @@ class _Space:
         self._choices = tvm.runtime.convert(list(range(len(self.configs))))
         self._weights = tvm.runtime.convert([1 / len(self.configs)] * len(self.configs))
         self._features: dict[int, tvm.runtime.Tensor] = {}
-        self._lines: dict[object, list[int]] = defaultdict(list)  # configs that differ in one knob
-        for index, config in enumerate(self.configs):
-            for knob in range(len(config.values)):
-                self._lines[self._line(config, knob)].append(index)
+        self._numbers = {config: index for index, config in enumerate(self.configs)}
 
-    @staticmethod
-    def _line(config: Config, knob: int) -> object:
-        return config.family, knob, config.values[:knob], config.values[knob + 1 :]
+    def _line(self, config: Config, knob: str) -> list[int]:
+        """The configs that differ from this one in that knob at most."""
+        values = dict.fromkeys([config.knobs[knob], *self.task.spaces[config.family].knobs[knob]])
+        line = (Config.of(config.family, config.knobs | {knob: value}) for value in values)
+        return [self._numbers[other] for other in line if other in self._numbers]
 
     def neighbour(self, index: int, rng: random.Random) -> int:
         """Changes one knob, and at times more: knobs that multiply to a limit can only move together."""
         while True:
             config = self.configs[index]
-            index = rng.choice(self._lines[self._line(config, rng.randrange(len(config.values)))])
+            index = rng.choice(self._line(config, rng.choice(list(config.knobs))))
             if rng.random() < 0.5:
                 return index
 
