@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from attn_tune.text import printable
+
 if TYPE_CHECKING:
     from attn_tune.store.records import Winner
 
@@ -33,7 +35,7 @@ def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str
     ]
     table = Table(*columns, title=Text(title), title_justify="left", title_style="bold", box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text("".join(x if x.isprintable() else ascii(x)[1:-1] for x in cell)) for cell in row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     if Console().is_terminal:
         Console().print(table)
         return
@@ -63,7 +65,7 @@ def print_winners(winners: Sequence["Winner"], as_json: bool) -> None:
                 w.workload.name,
                 microseconds(w.time_us) + "*" * (not fresh),
                 ratio(w.gain),
-                f"{w.floor_us / w.time_us:.0%}",
+                f"{w.share:.0%}",
                 str(w.config),
             )
             for w, fresh in zip(winners, current, strict=True)

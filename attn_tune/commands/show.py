@@ -15,6 +15,7 @@ def show(target: str | None, only: tuple[str, ...], db: Path | None, as_json: bo
     """List the winners, with their gain over the default and their share of the hardware's limit."""
     from attn_tune.store.database import read_winners
     from attn_tune.store.places import database_path
+    from attn_tune.store.records import in_listing_order
     from attn_tune.targets import target_name
 
     wanted = target and target_name(target)
@@ -24,4 +25,4 @@ def show(target: str | None, only: tuple[str, ...], db: Path | None, as_json: bo
             f"{database_path(db)} has no winners{f' for {wanted}' if wanted else ''}; run attn-tune search", err=True
         )
     winners = matching(winners, lambda winner: winner.workload.name, only)
-    print_winners(sorted(winners, key=lambda w: (w.workload.name.rpartition("/")[0], w.floor_us)), as_json)
+    print_winners(in_listing_order(winners), as_json)

@@ -27,7 +27,7 @@ def make_inputs(workload: Workload, seed: int = 0, poison: bool = True) -> Call:
     q_rows = (batch, int(q_lens[0])) if spec.layout == "dense" else (int(q_lens.sum()),)
     arrays = {"q": _normal(rng, (*q_rows, spec.q_heads, spec.head_dim), spec.dtype)}
     if spec.layout == "ragged" or (spec.paged and (q_lens != 1).any()):
-        arrays["q_indptr"] = _offsets(q_lens)
+        arrays["q_indptr"] = indptr(q_lens)
     indices, unused = _lay_out_pages(workload, rng, poison) if spec.paged else _lay_out_tokens(workload)
     arrays |= indices
     for name, width in (("k", spec.head_dim), ("v", spec.v_dim))[: 1 if spec.v_in_k else 2]:
@@ -82,7 +82,8 @@ def _normal(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> np.
     return np.resize(np.roll(_pool(dtype), rng.integers(POOL_SIZE)), shape)
 
 
-def _offsets(lengths: np.ndarray) -> np.ndarray:
+def indptr(lengths: np.ndarray) -> np.ndarray:
+    """Where each of the runs of these lengths starts, then where the last ends."""
     return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
 
 
@@ -90,7 +91,7 @@ def _lay_out_tokens(workload: Workload) -> tuple[dict[str, np.ndarray], np.ndarr
     """The index arrays of a dense or ragged call, and which of its cache slots are unused."""
     kv_lens = workload.kv_lens
     if workload.spec.layout == "ragged":
-        return {"kv_indptr": _offsets(kv_lens)}, np.zeros(kv_lens.sum(), bool)
+        return {"kv_indptr": indptr(kv_lens)}, np.zeros(kv_lens.sum(), bool)
     starts = ((kv_lens.max() - kv_lens) // 2).astype(np.int32)
     ends, slots = starts + kv_lens.astype(np.int32), np.arange(kv_lens.max())
     unused = (slots < starts[:, None]) | (slots >= ends[:, None])
@@ -103,7 +104,7 @@ def _lay_out_pages(
     """The index arrays of a paged call, and which of its cache slots are unused. No sequence owns page 0."""
     page_size, kv_lens = workload.spec.page_size, workload.kv_lens
     counts = -(-kv_lens // page_size)
-    offsets = _offsets(counts)
+    offsets = indptr(counts)
     columns = np.arange(offsets[-1]) - np.repeat(offsets[:-1], counts)
     owners = np.where(columns < workload.shared_prefix // page_size, columns, np.arange(offsets[-1]))
     distinct, entries = np.unique(owners, return_inverse=True)

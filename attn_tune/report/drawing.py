@@ -15,6 +15,8 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
+from attn_tune.text import printable
+
 INK, MUTED = "#1d2433", "#5d6778"
 # Okabe and Ito's colours, which stay distinct with colour blindness.
 COLORS = ("#0072b2", "#009e73", "#d55e00", "#cc79a7", "#e69f00", "#56b4e9")
@@ -44,10 +46,6 @@ Colors = dict[str, str]  # by family
 
 def family_colors(families: Iterable[str]) -> Colors:
     return dict(zip(sorted(set(families)), cycle(COLORS)))
-
-
-def printable(text: str) -> str:
-    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
 
 
 @contextmanager

@@ -7,13 +7,14 @@ from typing import Any
 
 import jinja2
 
-from attn_tune.report.drawing import Colors, family_colors, printable, styled
+from attn_tune.report.drawing import Colors, family_colors, styled
 from attn_tune.report.search_plots import knob_plot, progress_plot
 from attn_tune.report.summaries import failures, knob_effects
 from attn_tune.report.winner_plots import family_map, roofline, shares
 from attn_tune.space.device import Device
-from attn_tune.store.records import History, Winner
+from attn_tune.store.records import History, Winner, in_listing_order
 from attn_tune.targets.compiling import is_current
+from attn_tune.text import printable
 
 
 def render(winners: Sequence[Winner], histories: Sequence[History]) -> str:
@@ -34,7 +35,7 @@ def render(winners: Sequence[Winner], histories: Sequence[History]) -> str:
 
 
 def _section(device: Device, winners: list[Winner], histories: list[History], colors: Colors) -> dict[str, Any]:
-    winners = sorted(winners, key=lambda w: (w.workload.name.rpartition("/")[0], w.floor_us))
+    winners = in_listing_order(winners)
     gains = [winner.gain for winner in winners if winner.gain]
     return {
         "device": device,
@@ -42,7 +43,7 @@ def _section(device: Device, winners: list[Winner], histories: list[History], co
         "outdated": {x for x in {winner.fingerprint for winner in winners} if not is_current(device.target, x)},
         "trials": sum(len(history.trials) for history in histories),
         "gain": geometric_mean(gains) if gains else None,
-        "share": median(winner.floor_us / winner.time_us for winner in winners) if winners else None,
+        "share": median(winner.share for winner in winners) if winners else None,
         "roofline": roofline(winners, colors),
         "shares": shares(winners, colors),
         "map": family_map(winners, colors),

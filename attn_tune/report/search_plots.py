@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from attn_tune.report.drawing import INK, Plot, label_ratios, printable
+from attn_tune.report.drawing import INK, Plot, label_ratios
 from attn_tune.report.summaries import KnobEffects, progress
 from attn_tune.store.records import History
+from attn_tune.text import printable
 
 MOST = 4.0  # ratios above this are drawn at it, so that they do not squeeze the rest
 ROW_INCHES = 0.165

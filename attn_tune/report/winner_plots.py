@@ -6,8 +6,9 @@ import numpy as np
 from matplotlib.ticker import PercentFormatter
 
 from attn_tune.problem.cost import cost_of
-from attn_tune.report.drawing import INK, MUTED, Colors, Plot, label_decades, printable
+from attn_tune.report.drawing import INK, MUTED, Colors, Plot, label_decades
 from attn_tune.store.records import Winner
+from attn_tune.text import printable
 
 TERA = 1e6  # a count per µs that makes 10^12 a second
 Dot = tuple[Winner, float, float]
@@ -19,8 +20,7 @@ def _draw(plot: Plot, dots: Sequence[Dot], colors: Colors) -> None:
     for winner, x, y in dots:
         family, marker = winner.config.family, "s" if winner.workload.spec.dtype == "float32" else "o"
         (mark,) = plot.axes.plot(x, y, marker, color=colors[family], ms=7.5, mec="white", mew=0.7, alpha=0.9)
-        share = winner.floor_us / winner.time_us
-        plot.tip(mark, f"{winner.workload.name}: {family}, {winner.time_us:,.1f} µs, {share:.0%} of the limit")
+        plot.tip(mark, f"{winner.workload.name}: {family}, {winner.time_us:,.1f} µs, {winner.share:.0%} of the limit")
     plot.axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0, columnspacing=1.2)
 
 
@@ -47,7 +47,7 @@ def roofline(winners: Sequence[Winner], colors: Colors) -> str | None:
 
 
 def shares(winners: Sequence[Winner], colors: Colors) -> str | None:
-    if not (dots := [(w, w.floor_us, w.floor_us / w.time_us) for w in winners if w.floor_us > 0]):
+    if not (dots := [(w, w.floor_us, w.share) for w in winners if w.floor_us > 0]):
         return None
     plot = Plot(xscale="log", xlabel="least possible time, µs", ylabel="share of the limit")
     plot.axes.axhline(1, color=INK, lw=1.1)

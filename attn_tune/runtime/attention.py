@@ -11,7 +11,7 @@ from attn_tune.kernels.families import tiling_of
 from attn_tune.kernels.programs import Attention
 from attn_tune.problem.dtypes import FLOATS, FP8
 from attn_tune.problem.fields import flag, one_of, whole
-from attn_tune.problem.spec import KV_LAYOUTS, Spec
+from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Shape
 from attn_tune.runtime.checks import Tensors, check_are_plain, check_are_tensors, shape_of
 from attn_tune.runtime.indices import check_attention_indices
@@ -23,6 +23,7 @@ from attn_tune.runtime.options import (
     Settings,
     cache_scale_constants,
     float32,
+    kv_layout_of,
     rope_constants,
     rope_of,
 )
@@ -119,7 +120,7 @@ def _check_names(layout: str, tensors: Tensors, settings: Settings, names: dict[
 
 
 def _spec(layout: str, tensors: Tensors, settings: Settings, names: dict[str, str]) -> Spec:
-    kv_layout = one_of("kv_layout", settings.get("kv_layout", "NHD"), KV_LAYOUTS)
+    kv_layout = kv_layout_of(settings)
     axes = "batch, tokens, heads, dim" if layout == "dense" else "tokens, heads, dim"
     q = shape_of("q", tensors["q"], axes)
     k, v = (shape_of(names.get(x, x), tensors[x], PAGE_AXES[kv_layout] if layout == "paged" else axes) for x in "kv")

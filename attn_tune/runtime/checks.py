@@ -43,6 +43,12 @@ def shape_of(name: str, tensor: Tensor, *forms: str) -> tuple[int, ...]:
     return tuple(tensor.shape)
 
 
+def checked_width(name: str, width: int) -> int:
+    if width % 8 or not width:
+        raise InputError(f"{name} is {width} wide; the width must be a multiple of 8")
+    return width
+
+
 def check_arguments(arguments: Arguments, tensors: Tensors, public_names: Mapping[str, str]) -> None:
     """Types and shapes. Tensors that are absent here are supplied by the runtime."""
     sizes: dict[str, int] = {}

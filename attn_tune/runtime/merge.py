@@ -6,7 +6,7 @@ from attn_tune.errors import InputError
 from attn_tune.kernels.programs import MergeStates
 from attn_tune.problem.dtypes import FLOATS
 from attn_tune.problem.fields import one_of
-from attn_tune.runtime.checks import Tensors, check_are_tensors, shape_of
+from attn_tune.runtime.checks import Tensors, check_are_tensors, checked_width, shape_of
 from attn_tune.runtime.libraries import Tensor, dtype_name
 from attn_tune.runtime.options import Settings
 from attn_tune.runtime.plan import Plan, Recipe, Step
@@ -32,8 +32,7 @@ def plan_merge(source: Source, tensors: Tensors, settings: Settings) -> Plan:
     (name, first), *_ = tensors.items()
     stacked = name == "outs"
     *rows, dim = shape_of(name, first, *(f"parts, {form}" if stacked else form for form in FORMS))[stacked:]
-    if dim % 8 or not dim:
-        raise InputError(f"{name} is {dim} wide; the width must be a multiple of 8")
+    checked_width(name, dim)
     dtype, parts = one_of(f"dtype of {name}:", dtype_name(first), FLOATS), sum(x.startswith("outs[") for x in tensors)
     program = MergeStates(dtype, dim, len(rows), parts)
     results = {"out": ((*rows, dim), dtype), "lse": (tuple(rows), "float32")}

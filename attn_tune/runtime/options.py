@@ -7,8 +7,9 @@ import numpy as np
 import tvm_ffi
 
 from attn_tune.errors import InputError
-from attn_tune.problem.fields import finite
+from attn_tune.problem.fields import finite, one_of
 from attn_tune.problem.rope import Rope
+from attn_tune.problem.spec import KV_LAYOUTS
 from attn_tune.runtime.checks import Tensors
 from attn_tune.runtime.libraries import Tensor
 from attn_tune.targets.target import Target
@@ -62,6 +63,10 @@ def cache_scale_constants(fp8: bool, tensors: Tensors, settings: Settings) -> di
         if not fp8 and (array in tensors or settings.get(option, 1) != 1):
             raise InputError(f"{option} was given, but it scales only a float8_e4m3fn cache")
     return {option: float32(option, settings.get(option, 1.0), positive=True) for option in SCALES}
+
+
+def kv_layout_of(settings: Settings) -> str:
+    return one_of("kv_layout", settings.get("kv_layout", "NHD"), KV_LAYOUTS)
 
 
 def rope_of(settings: Settings) -> Rope | None:

@@ -11,12 +11,19 @@ from attn_tune.kernels.programs import Pages, Scatter
 from attn_tune.problem.dtypes import FLOATS, FP8
 from attn_tune.problem.fields import one_of, whole
 from attn_tune.problem.rope import Rope
-from attn_tune.problem.spec import KV_LAYOUTS, MAX_HEADS, MAX_PAGE_SIZE
+from attn_tune.problem.spec import MAX_HEADS, MAX_PAGE_SIZE
 from attn_tune.runtime.attention import PAGE_AXES
-from attn_tune.runtime.checks import Tensors, check_are_plain, check_are_tensors, shape_of
+from attn_tune.runtime.checks import Tensors, check_are_plain, check_are_tensors, checked_width, shape_of
 from attn_tune.runtime.indices import check_slots
 from attn_tune.runtime.libraries import dtype_name
-from attn_tune.runtime.options import OPTION_NAMES, Settings, cache_scale_constants, rope_constants, rope_of
+from attn_tune.runtime.options import (
+    OPTION_NAMES,
+    Settings,
+    cache_scale_constants,
+    kv_layout_of,
+    rope_constants,
+    rope_of,
+)
 from attn_tune.runtime.plan import Plan, Recipe, Step
 from attn_tune.runtime.sources import Source
 
@@ -28,7 +35,9 @@ def plan_append(source: Source, tensors: Tensors, settings: Settings) -> Plan:
     _check_kinds(tensors, settings, "k", "v", *CACHE)
     (_, kv_heads, head_dim), (*_, v_dim) = (shape_of(name, tensors[name], "tokens, kv_heads, dim") for name in "kv")
     dtype = one_of("dtype of k:", dtype_name(tensors["k"]), FLOATS)
-    program = Scatter(dtype, kv_heads, _width("k", head_dim), _width("v", v_dim), _pages(dtype, tensors, settings))
+    program = Scatter(
+        dtype, kv_heads, checked_width("k", head_dim), checked_width("v", v_dim), _pages(dtype, tensors, settings)
+    )
     return _plan(source, program, tensors, settings, {})
 
 
@@ -48,7 +57,7 @@ def plan_split(source: Source, tensors: Tensors, settings: Settings) -> Plan:
     program = Scatter(
         dtype,
         kv_heads,
-        _width("a head of qkv", head_dim),
+        checked_width("a head of qkv", head_dim),
         head_dim,
         _pages(dtype, tensors, settings) if "slots" in tensors else None,
         q_heads,
@@ -69,14 +78,8 @@ def _check_kinds(tensors: Tensors, settings: Settings, *required: str) -> None:
     check_are_tensors(dict.fromkeys(required) | tensors | misplaced, OPTION_NAMES)
 
 
-def _width(name: str, width: int) -> int:
-    if width % 8 or not width:
-        raise InputError(f"{name} is {width} wide; the width must be a multiple of 8")
-    return width
-
-
 def _pages(dtype: str, tensors: Tensors, settings: Settings) -> Pages:
-    kv_layout = one_of("kv_layout", settings.get("kv_layout", "NHD"), KV_LAYOUTS)
+    kv_layout = kv_layout_of(settings)
     page_size = shape_of("k_pages", tensors["k_pages"], PAGE_AXES[kv_layout])[2 if kv_layout == "HND" else 1]
     stored = FP8 if dtype_name(tensors["k_pages"]) == FP8 else dtype
     return Pages(stored, kv_layout, whole("page_size", page_size, 1, MAX_PAGE_SIZE))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 from attn_tune.kernels.families import default_config, families_on, is_legal, tiling_of
+from attn_tune.kernels.family import mean_rows
 from attn_tune.problem.dtypes import item_bytes
 from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Shape
@@ -56,8 +57,12 @@ def default_choice(spec: Spec, shape: Shape, device: Device) -> Choice:
 
 def _position(spec: Spec, shape: Shape) -> tuple[float, float, float]:
     """In doublings: the rows of a sequence, the rows of the call, and the keys of a sequence."""
-    rows = min(spec.group * max(shape.queries / max(shape.batch, 1), 1), LONG_ROWS)
+    rows = min(mean_rows(spec, shape), LONG_ROWS)
     return math.log2(rows), math.log2(max(shape.queries, 1) * spec.q_heads), math.log2(max(shape.kv_capacity, 1))
+
+
+def _is_exact(result: Result, spec: Spec, shape: Shape) -> bool:
+    return result.spec == spec and result.shape[:3] == shape[:3]
 
 
 def _geometry(spec: Spec) -> tuple[object, ...]:
@@ -109,10 +114,10 @@ class Table:
                 best, least = result, distance
         if best is None:
             return None
-        return self._choice(best, spec, exact=best.spec == spec and best.shape[:3] == shape[:3])
+        return self._choice(best, spec, exact=_is_exact(best, spec, shape))
 
     def _carries_over(self, result: Result, spec: Spec, shape: Shape, row_doublings: float) -> bool:
-        if result.spec == spec and result.shape[:3] == shape[:3]:
+        if _is_exact(result, spec, shape):
             return True
         return row_doublings <= MOST_ROW_DOUBLINGS and tiling_of(spec, self.device, result.config).suits(shape)
 

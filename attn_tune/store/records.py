@@ -1,5 +1,6 @@
 """What the database holds, as Python values."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +60,11 @@ class Winner:
         return self.peaks.floor_us(self.workload)
 
     @property
+    def share(self) -> float:
+        """Of the hardware's limit."""
+        return self.floor_us / self.time_us
+
+    @property
     def result(self) -> Result:
         workload = self.workload
         return Result(
@@ -69,4 +75,9 @@ class Winner:
         where = {"device": self.device.name, "target": self.device.target, "workload": self.workload.name}
         times = {"time_us": self.time_us, "default_us": self.default_us, "gain": self.gain, "floor_us": self.floor_us}
         what = {"family": self.config.family, "knobs": self.config.knobs, "fingerprint": self.fingerprint}
-        return where | what | times | {"share_of_limit": self.floor_us / self.time_us}
+        return where | what | times | {"share_of_limit": self.share}
+
+
+def in_listing_order(winners: Iterable[Winner]) -> list[Winner]:
+    """By their names up to the last slash, then from the least work to the most."""
+    return sorted(winners, key=lambda w: (w.workload.name.rpartition("/")[0], w.floor_us))

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from attn_tune.problem.inputs import indptr
 from attn_tune.problem.workload import Workload
 
 Inputs = Mapping[str, Any]
@@ -43,11 +44,6 @@ def is_plain(workload: Workload, but_for: Collection[str] = ()) -> bool:
     padded = spec.layout == "dense" and kv_lens.min() != kv_lens.max()
     empty = min(q_lens.min(), kv_lens.min()) == 0 or (spec.causal and (q_lens > kv_lens).any())
     return spec.page_list == "table" and not (any(options) or padded or empty)
-
-
-def indptr(lengths: NDArray[np.integer]) -> NDArray[np.int32]:
-    """Where each of the runs of these lengths starts, then where the last ends."""
-    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
 
 
 def page_lists(

@@ -9,9 +9,9 @@ import flashinfer
 import numpy as np
 import torch
 
-from attn_tune.bench.peers.contract import Backend, Call, Inputs, indptr, is_plain, page_lists
+from attn_tune.bench.peers.contract import Backend, Call, Inputs, is_plain, page_lists
 from attn_tune.bench.peers.pytorch import keeping_outputs, use_stream
-from attn_tune.problem.inputs import FP8_SCALES
+from attn_tune.problem.inputs import FP8_SCALES, indptr
 from attn_tune.problem.workload import Workload
 
 _WORKSPACE_BYTES = 512 << 20  # Holds the partial outputs of split sequences; a plan that needs more raises.

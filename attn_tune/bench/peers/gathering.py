@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from attn_tune.bench.peers.contract import Inputs, indptr
+from attn_tune.bench.peers.contract import Inputs
+from attn_tune.problem.inputs import indptr
 from attn_tune.problem.workload import Workload
 
 QKV = tuple[torch.Tensor, torch.Tensor, torch.Tensor]

@@ -8,8 +8,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from attn_tune.bench.peers.contract import Backend, Call, Inputs, indptr, is_plain
+from attn_tune.bench.peers.contract import Backend, Call, Inputs, is_plain
 from attn_tune.bench.peers.gathering import Gatherer
+from attn_tune.problem.inputs import indptr
 from attn_tune.problem.workload import Workload
 
 _MAX_FOLDED_Q_LEN = 16  # Longer queries fill a tile without the help of their group's other heads.

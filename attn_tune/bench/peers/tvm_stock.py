@@ -12,7 +12,8 @@ from tvm.relax.frontend.nn.llm import _decode_kernels, _prefill_kernels
 from tvm.s_tir import dlight
 from tvm.target import Target
 
-from attn_tune.bench.peers.contract import Backend, Call, Inputs, indptr, is_plain, page_lists
+from attn_tune.bench.peers.contract import Backend, Call, Inputs, is_plain, page_lists
+from attn_tune.problem.inputs import indptr
 from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Workload
 
