@@ -13,6 +13,7 @@ from attn_tune.commands.search import search
 from attn_tune.commands.show import show
 from attn_tune.commands.targets import targets
 from attn_tune.commands.verify import verify
+from attn_tune.commands.worker import worker
 from attn_tune.errors import AttnTuneError, InputError
 
 FAILED, BAD_INPUT = 1, 2
@@ -33,7 +34,7 @@ class _Commands(click.Group):
 @click.group(
     "attn-tune",
     cls=_Commands,
-    commands=[search, show, explain, merge, report, export, bench, verify, targets],
+    commands=[search, show, explain, merge, report, export, bench, verify, worker, targets],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="attn-tune")

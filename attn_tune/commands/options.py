@@ -1,5 +1,6 @@
 """Options that several commands take."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
@@ -34,6 +35,16 @@ _SELECTION_OPTIONS = [
     click.option("--page-size", type=int, metavar="N", help="With --model: tokens in a page. [default: 16]"),
     click.option("--max-context", type=int, metavar="N", help="With --model: the longest sequence."),
 ]
+
+
+def skip_pytorch() -> None:
+    """For commands that take no tensors: tvm_ffi would spend seconds importing PyTorch and preparing for it."""
+    if not sys.modules.keys() & {"tvm_ffi", "torch"}:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            import tvm_ffi  # noqa: F401
+        finally:
+            del sys.modules["torch"]
 
 
 def matching(items: list[Named], name: Callable[[Named], str], globs: tuple[str, ...]) -> list[Named]:

@@ -2,9 +2,9 @@
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self
+from typing import Self, TypeVar
 
 import psutil
 
@@ -15,6 +15,8 @@ from attn_tune.space.device import Device
 from attn_tune.store.cache import KernelCache
 from attn_tune.targets.binary import Binary
 from attn_tune.targets.compiling import compile_program, symbol_of
+
+T = TypeVar("T")
 
 BUILD_SECONDS = 120
 BYTES_PER_BUILDER = 2**30
@@ -44,15 +46,22 @@ class Builders:
     def _build(self, program: Program) -> Binary:
         if cached := KernelCache().get(symbol_of(program, self._device)):
             return cached
+        try:
+            return self._call(BUILD_SECONDS, compile_program, program, self._device)
+        except WorkerLostError as error:
+            raise CompileError(f"the compiler failed: {error}") from None
+
+    def compute(self, seconds: float, function: Callable[..., T], *arguments: object) -> Future[T]:
+        """Other work for the same processes."""
+        return self._threads.submit(self._call, seconds, function, *arguments)
+
+    def _call(self, seconds: float, function: Callable[..., T], *arguments: object) -> T:
         if not (worker := getattr(self._own, "worker", None)) or not worker.alive:
             worker = self._own.worker = Worker()
             self._workers.append(worker)
             if self._closed:  # meanwhile, without seeing this one
                 worker.kill()
-        try:
-            return worker.call(BUILD_SECONDS, compile_program, program, self._device)
-        except WorkerLostError as error:
-            raise CompileError(f"the compiler failed: {error}") from None
+        return worker.call(seconds, function, *arguments)
 
     def cancel_waiting(self) -> None:
         for build in list(self._builds.values()):

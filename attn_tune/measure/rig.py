@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 from attn_tune.errors import InputError
 from attn_tune.measure.checking import clone, run_uploaded, upload
@@ -12,6 +13,7 @@ from attn_tune.problem.dtypes import item_bytes
 from attn_tune.problem.inputs import make_inputs, with_needles
 from attn_tune.problem.workload import Workload
 from attn_tune.runtime.dispatcher import Dispatcher
+from attn_tune.space.device import Device
 from attn_tune.targets.target import Target
 
 COLD_BYTES = 300 * 10**6  # inputs that total this much are not served by a cache
@@ -44,7 +46,16 @@ def device_bytes(workload: Workload, fewest_copies: int = 1) -> int:
     return input_bytes(workload) * (copy_count(workload, fewest_copies) + 1)
 
 
-def check_fits(workload: Workload, target: Target, fewest_copies: int = 1) -> None:
+class Place(Protocol):
+    """A target, or what is known of one on another machine."""
+
+    @property
+    def device(self) -> Device: ...
+
+    def memory_bytes(self) -> int: ...
+
+
+def check_fits(workload: Workload, target: Place, fewest_copies: int = 1) -> None:
     if (needed := device_bytes(workload, fewest_copies)) > (free := target.memory_bytes()):
         raise InputError(
             f"measuring {workload.name} takes {needed / 1e9:,.1f} GB; "
@@ -52,18 +63,29 @@ def check_fits(workload: Workload, target: Target, fewest_copies: int = 1) -> No
         )
 
 
-def check_timeable(workload: Workload, target: Target, fewest_copies: int = 1) -> None:
+def check_timeable(workload: Workload, target: Place, fewest_copies: int = 1) -> None:
     if not workload.shape.queries:
         raise InputError(f"{workload.name} has no queries, so there is nothing to time")
     check_fits(workload, target, fewest_copies)
 
 
+Answers = tuple[Checker, Checker]  # of the random inputs, and of those with needles
+
+
+def answers_of(workload: Workload) -> Answers:
+    """Most of the work of making a rig, which any process can do: the inputs follow from the workload."""
+    random = make_inputs(workload)
+    return Checker(random), Checker(with_needles(random))
+
+
 class Rig:
-    def __init__(self, workload: Workload, target: Target, copies: int, poison: bool = True) -> None:
+    def __init__(
+        self, workload: Workload, target: Target, copies: int, poison: bool = True, answers: Answers | None = None
+    ) -> None:
         random = make_inputs(workload, poison=poison)
         needles = with_needles(random)
         self.workload, self.target = workload, target
-        self.checker, self._needle_checker = Checker(random), Checker(needles)
+        self.checker, self._needle_checker = answers or (Checker(random), Checker(needles))
         self._call = Call(random.layout, {}, random.options)  # the arrays may be gigabytes
         self.copies = [upload(random, target)]
         self.copies += [clone(self.copies[0], target) for _ in range(copies - 1)]

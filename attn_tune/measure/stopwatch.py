@@ -6,7 +6,7 @@ alone is subtracted.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from statistics import median
 
 import numpy as np
@@ -17,6 +17,8 @@ from attn_tune.targets.target import Replay, Target
 
 PASSES = 9
 LEAST_US = 0.01
+# A GPU gives each busy process a turn of a millisecond or two. A probe lasts several turns.
+PROBE_TICKS, PROBE_PASSES, PROBES, MOST_LOST = 512, 16, 3, 0.3
 
 
 class Stopwatch:
@@ -43,6 +45,24 @@ class Stopwatch:
                 return [max((time - baseline) / len(calls), LEAST_US) for time in replay(warm_up + passes)[warm_up:]]
 
         return timed
+
+    @cached_property
+    def _probe(self) -> Replay:
+        return self._target.record(self._ticks * PROBE_TICKS)
+
+    def is_shared(self) -> bool:
+        """Whether another process takes turns on the GPU: equal passes then differ by the length of its turns.
+
+        That shows in a container too, where the driver's list of processes does not. A slow moment of the host looks
+        the same, but not in probe after probe.
+        """
+
+        def lost_share() -> float:
+            times = self._probe(PROBE_PASSES)[PROBE_PASSES // 8 :]
+            return 1 - min(times) * len(times) / sum(times)
+
+        with self._target.measuring():
+            return self._target.device.target == "cuda" and all(lost_share() > MOST_LOST for _ in range(PROBES))
 
 
 def noise_of(times: Sequence[float]) -> float:

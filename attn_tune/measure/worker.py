@@ -45,7 +45,7 @@ class Worker:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def call(self, seconds: float, function: Callable[..., T], *arguments: Any) -> T:
+    def call(self, seconds: float | None, function: Callable[..., T], *arguments: Any) -> T:
         """Returns or raises what the function does. If it crashes or takes too long, the worker is gone."""
         try:
             self._connection.send((function, arguments))
@@ -72,10 +72,15 @@ class Worker:
         self._output.close()
 
 
-def _exit_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
+def end_with(parent: int) -> None:
+    """Makes this process end when that one has."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _serve(connection: Connection) -> None:
@@ -91,5 +96,5 @@ def _serve(connection: Connection) -> None:
 
 if __name__ == "__main__":
     sys.modules["torch"] = None  # type: ignore[assignment]  # tvm_ffi would spend seconds importing it
-    threading.Thread(target=_exit_with, args=[int(sys.argv[2])], daemon=True).start()
+    end_with(int(sys.argv[2]))
     _serve(Connection(int(sys.argv[1])))

@@ -40,6 +40,7 @@ DEFAULTS: dict[str, Any] = {
     "rope": None,
     "batch_invariant": False,
     "shared_prefix": 0,
+    "weight": None,
 }
 
 
@@ -72,6 +73,7 @@ class Workload:
     mask: str | None = None  # one of MASK_KINDS
     rope: Rope | None = None
     shared_prefix: int = 0  # the first keys of every sequence, which lie in the same pages
+    weight: float | None = None  # how often it is called
 
     @cached_property
     def q_lens(self) -> np.ndarray:
@@ -140,6 +142,7 @@ class Workload:
             "alibi_slopes": spec.alibi,
             "mask": self.mask,
             "rope": self.rope and self.rope.to_json(),
+            "weight": self.weight,
         }
         entry |= {"page_size": spec.page_size} if spec.paged else {}
         entry |= {key: value for key, value in optional.items() if value != DEFAULTS[key]}
@@ -147,8 +150,9 @@ class Workload:
 
     @cached_property
     def key(self) -> str:
-        """Equal for workloads that differ only in name."""
-        return json.dumps({key: value for key, value in self.to_json().items() if key != "name"}, sort_keys=True)
+        """Equal for workloads that differ only in name and weight."""
+        entry = {key: value for key, value in self.to_json().items() if key not in ("name", "weight")}
+        return json.dumps(entry, sort_keys=True)
 
     @classmethod
     def from_json(cls, entry: Any) -> "Workload":
@@ -157,6 +161,7 @@ class Workload:
         sink_tokens = whole("sink_tokens", given["sink_tokens"], 0) if window else 0
         softcap = None if given["softcap"] is None else finite("softcap", given["softcap"], positive=True)
         scale = None if given["scale"] is None else finite("scale", given["scale"])
+        weight = None if given["weight"] is None else finite("weight", given["weight"], positive=True)
         mask = None if given["mask"] is None else one_of("mask", given["mask"], MASK_KINDS)
         rope = None if given["rope"] is None else Rope.from_json(given["rope"])
         paging = {key: given[key] for key in ("kv_layout", "page_size", "page_list") if given["layout"] == "paged"}
@@ -192,7 +197,7 @@ class Workload:
         name = given["name"] or "+".join(f"{count}x{q_len}on{kv_len}" for count, q_len, kv_len in batch[:3])
         if not isinstance(name, str):
             raise InputError(f"name is {name!r}; it must be text")
-        return cls(name, spec, batch, scale, window, sink_tokens, softcap, mask, rope, shared_prefix)
+        return cls(name, spec, batch, scale, window, sink_tokens, softcap, mask, rope, shared_prefix, weight)
 
 
 def _read_batch(entries: Any, layout: str) -> tuple[Group, ...]:

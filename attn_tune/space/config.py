@@ -29,6 +29,15 @@ class Config:
         return {name: value for name, value in self.values if name not in RUN_TIME_KNOBS}
 
     @property
+    def run_time_knobs(self) -> dict[str, int]:
+        return {name: value for name, value in self.values if name in RUN_TIME_KNOBS}
+
+    @cached_property
+    def build(self) -> "Config":
+        """What the configs that share a compiled kernel have in common."""
+        return Config.of(self.family, self.build_knobs)
+
+    @property
     def key(self) -> str:
         return json.dumps(self.knobs)
 

@@ -153,12 +153,22 @@ class Database:
     def _insert(self, subject: Subject, trial: Trial, **role: object) -> None:
         outcome = {name: getattr(trial, name) for name in ("status", "time_us", "noise_us", "error")}
         config = {"family": trial.config.family, "knobs": trial.config.key}
-        self._db.table("trials").insert(subject._asdict() | config | outcome | role)
+        row = subject._asdict() | config | outcome | role
+        # One statement, since a device waits for it. The library's insert reads the schema first.
+        self._db.conn.execute(f"INSERT INTO trials ({', '.join(row)}) VALUES (:{', :'.join(row)})", row)
 
     def trials(self, subject: Subject) -> list[Trial]:
         """Those of the search stage, oldest first."""
         where = "device_id = ? AND workload_id = ? AND fingerprint = ? AND stage = 'search'"
         return self._readable(_trial, self._db.table("trials").rows_where(where, subject, order_by="id"))
+
+    def is_settled(self, subject: Subject) -> bool:
+        """Whether a final has chosen a winner since the last trial."""
+        sql = """
+            SELECT chosen FROM trials WHERE device_id = ? AND workload_id = ? AND fingerprint = ?
+            AND (chosen OR stage = 'search') ORDER BY id DESC LIMIT 1
+        """
+        return self._db.execute(sql, subject).fetchone() == (1,)
 
     def winners(self, device: Device | None = None) -> list[Winner]:
         """The latest first."""

@@ -1,28 +1,31 @@
-"""Takes a config from its build through the isolated runner into the database."""
+"""Takes a config from its build through a measuring process into the database."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, Self
 
 from attn_tune.errors import AttnTuneError, CompileError, WrongResultError
 from attn_tune.kernels.programs import Attention
 from attn_tune.measure.builders import Builders
-from attn_tune.measure.worker import Worker, WorkerLostError
+from attn_tune.measure.rig import Answers, answers_of
+from attn_tune.measure.worker import WorkerLostError
 from attn_tune.space.config import Config
-from attn_tune.space.device import Peaks
 from attn_tune.store.database import Database
-from attn_tune.store.records import Trial
+from attn_tune.store.records import OK, Trial
 from attn_tune.targets.binary import Binary
-from attn_tune.targets.target import Target
 from attn_tune.tuner import runner
+from attn_tune.tuner.fleet import Fleet, Station, StationLostError
 from attn_tune.tuner.task import Task
 
 PREPARE_SECONDS = 1800
 # A trial's time limit: this, plus so many times the hardware's limit for one call.
 TRIAL_SECONDS, TRIAL_FLOORS = 20.0, 2000
+BUSY_SECONDS, BUSY_PAUSE = 120.0, 1.0  # how long another program may keep a device, and the wait between attempts
+QUEUED_PER_STATION = 8
 
 Pending = Future[Trial | None]  # None: the time ran out first
 
@@ -33,127 +36,151 @@ def _lost(config: Config, error: AttnTuneError) -> Trial:
     return Trial(config, status, error=str(error))
 
 
+def _pass_on(outcome: Future[Any], source: Future[Any]) -> None:
+    if error := source.exception():
+        outcome.set_exception(error)
+    else:
+        outcome.set_result(source.result())
+
+
 class Lab:
     """On a GPU, builds and measurements overlap. On a CPU they take turns, since they would share its cores."""
 
-    def __init__(self, target: Target, peaks: Peaks, database: Database, on_trial: Callable[[Task], None]) -> None:
-        self._target, self._peaks, self._database, self._on_trial = target, peaks, database, on_trial
-        self.builders = Builders(target.device, spare_cores=0 if target.is_host else 2)
-        self._device_thread = ThreadPoolExecutor(1)
-        self._runner: Worker | None = None
+    def __init__(self, fleet: Fleet, database: Database, on_trial: Callable[[Task], None]) -> None:
+        self._fleet, self._database, self._on_trial = fleet, database, on_trial
+        self._takes_turns = fleet.facts.is_host
+        self._builders = Builders(fleet.facts.device, spare_cores=0 if self._takes_turns else 1 + len(fleet))
         self._tasks: Sequence[Task] = ()
-        self._prepared = self._closed = False
+        self._answers: dict[Task, Future[Answers]] = {}
+        self._storing = threading.Lock()
+        self._warm = False
         self.deadline = math.inf  # no trial starts after it, but for a default's
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._closed = True
-        self.builders.__exit__()
-        self._kill_runner()
-        self._device_thread.shutdown(cancel_futures=True)
-
-    def _kill_runner(self) -> None:
-        if self._runner:
-            self._runner.kill()
+        self._fleet.__exit__()  # first, so that no build that is cut short becomes a trial
+        self._builders.__exit__()
 
     @property
     def out_of_time(self) -> bool:
         return time.monotonic() > self.deadline
 
+    @property
+    def capacity(self) -> int:
+        """How many trials must be under way for no builder and no device to be idle."""
+        if self._takes_turns:
+            return self._builders.count
+        return 2 * self._builders.count + QUEUED_PER_STATION * len(self._fleet)
+
     def admit(self, tasks: Sequence[Task]) -> None:
-        """Puts these tasks' inputs on the device, in place of the last ones'."""
-        self._tasks, self._prepared = tasks, False
-        self.builders.forget()
-        self._device_thread.submit(self._ready_runner)
+        """These tasks take the last ones' place in the devices' memory."""
+        self._tasks, self._answers = tasks, {}
+        self._builders.forget()
 
     def build(self, task: Task, config: Config) -> Future[Binary]:
-        return self.builders.build(Attention(task.workload.spec, config))
+        return self._builders.build(Attention(task.workload.spec, config))
+
+    def _needs(self, task: Task, configs: Iterable[Config]) -> list[Future[Any]]:
+        """Starts the builds and the reference's answers, which the builders compute too."""
+        if not self._warm:
+            self._warm = True
+            self._fleet.warm_up()
+        builds: list[Future[Any]] = [self.build(task, config) for config in configs]
+        if task not in self._answers:
+            self._answers[task] = self._builders.compute(PREPARE_SECONDS, answers_of, task.workload)
+        return [*builds, self._answers[task]]
+
+    def _after(self, needs: Sequence[Future[Any]], job: Callable[[Station], Any]) -> Future[Any]:
+        outcome: Future[Any] = Future()
+
+        def proceed(waiting: Sequence[Future[Any]]) -> None:
+            if waiting:
+                waiting[0].add_done_callback(lambda _: proceed(waiting[1:]))
+            else:
+                self._fleet.submit(job).add_done_callback(partial(_pass_on, outcome))
+
+        proceed(needs)
+        return outcome
+
+    def _start(self, jobs: Sequence[tuple[list[Future[Any]], Callable[[Station], Any]]]) -> list[Future[Any]]:
+        if self._takes_turns:
+            wait([need for needs, _ in jobs for need in needs])
+        return [self._after(needs, job) for needs, job in jobs]
 
     def measure(self, jobs: Iterable[tuple[Task, Config]]) -> list[Pending]:
-        """A config that was measured before, in this search or an earlier one, is not measured again."""
-        builds = [(task, config, None if config in task.trials else self.build(task, config)) for task, config in jobs]
-        if self._target.is_host:
-            wait([build for _, _, build in builds if build])
-        pending: list[Pending] = []
-        for task, config, build in builds:
-            outcome: Pending = Future()
-            pending.append(outcome)
-            if build is None:
-                outcome.set_result(task.trials[config])
-            else:
-                build.add_done_callback(partial(self._enqueue, task, config, outcome))
-        if self._target.is_host:
+        """Of configs that have not been measured."""
+        wanted = [(task, config, self._needs(task, [config])) for task, config in jobs]
+        pending = self._start([(needs, partial(self._trial, task, config, needs[0])) for task, config, needs in wanted])
+        if self._takes_turns:
             wait(pending)
         return pending
 
-    def _enqueue(self, task: Task, config: Config, outcome: Pending, build: Future[Binary]) -> None:
-        def run() -> None:
-            try:
-                outcome.set_result(self._trial(task, config, build))
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        if not self._closed:
-            self._device_thread.submit(run)
-
-    def _trial(self, task: Task, config: Config, build: Future[Binary]) -> Trial | None:
+    def _trial(self, task: Task, config: Config, build: Future[Binary], station: Station) -> Trial | None:
         if build.cancelled() or (self.out_of_time and config != task.default):
             if all(other.default in other.trials for other in self._tasks):
-                self.builders.cancel_waiting()
+                self._builders.cancel_waiting()
             return None
         if error := build.exception():
             trial = Trial(config, "build", error=str(error))
         else:
-            self._ready_runner()
-            try:
-                trial = self._run(task, 1, runner.trial, config, build.result(), task.best_us)
-            except AttnTuneError as error:
-                trial = _lost(config, error)
-        if self._closed:  # it failed because it was interrupted, which says nothing about it
+            timing = self._run(station, task, 1, runner.trial, config, build.result(), task.best_us)
+            trial = _lost(config, timing) if isinstance(timing, AttnTuneError) else Trial(config, OK, *timing)
+        if self._fleet.closed:  # it failed because it was interrupted, which says nothing about it
             return None
-        self._database.add_trial(task.subject, trial)
-        task.trials[config] = trial
-        self._on_trial(task)
+        with self._storing:
+            self._database.add_trial(task.subject, trial)
+            task.trials[config] = trial
+            self._on_trial(task)
         return trial
 
-    def final(self, task: Task, configs: Sequence[Config]) -> list[Trial]:
+    def finals(self, entries: Sequence[tuple[Task, Sequence[Config]]]) -> list[Future[list[Trial]]]:
+        """Each on one device."""
+        jobs = [(self._needs(task, configs), partial(self._final, task, configs)) for task, configs in entries]
+        return self._start(jobs)
+
+    def _final(self, task: Task, configs: Sequence[Config], station: Station) -> list[Trial]:
         """A config may pass its trial by luck and fail here. It is then found and left out."""
-        try:
-            return self._race(task, configs)
-        except AttnTuneError:
-            faults = []
-            for config in configs:
-                try:
-                    self._race(task, [config])
-                except AttnTuneError as error:
-                    faults.append(_lost(config, error))
-            sound = [config for config in configs if config not in {fault.config for fault in faults}]
-            return faults + (self._race(task, sound) if sound else [])
+        if not isinstance(together := self._race(station, task, configs), AttnTuneError):
+            return together
+        alone = {config: self._race(station, task, [config]) for config in configs}
+        faults = [_lost(config, error) for config, error in alone.items() if isinstance(error, AttnTuneError)]
+        sound = [config for config, outcome in alone.items() if not isinstance(outcome, AttnTuneError)]
+        if isinstance(rest := self._race(station, task, sound) if sound else [], AttnTuneError):
+            raise rest
+        return faults + rest
 
-    def _race(self, task: Task, configs: Sequence[Config]) -> list[Trial]:
-        entrants = [(config, self.build(task, config).result()) for config in configs]
-        self._device_thread.submit(self._ready_runner).result()
-        return self._run(task, 3 * len(configs), runner.final, entrants)
+    def _race(self, station: Station, task: Task, configs: Sequence[Config]) -> list[Trial] | AttnTuneError:
+        builds = [self.build(task, config) for config in configs]
+        for build in builds:
+            if isinstance(error := build.exception(), AttnTuneError):
+                return error
+        entrants = [(config, build.result()) for config, build in zip(configs, builds, strict=True)]
+        timings = self._run(station, task, 3 * len(configs), runner.final, entrants)
+        if isinstance(timings, AttnTuneError):
+            return timings
+        return [Trial(config, OK, *timing) for config, timing in zip(configs, timings, strict=True)]
 
-    def _ready_runner(self) -> None:
-        if not self._closed and (self._runner is None or not self._runner.alive):
-            self._runner, self._prepared = Worker(), False
-        if self._closed or self._runner is None:
-            self._kill_runner()  # __exit__ may have come just too early to see it
-            raise AttnTuneError("the search has ended")
-        if not self._prepared:
-            self._runner.call(
-                PREPARE_SECONDS, runner.prepare, self._target.device.target, [task.workload for task in self._tasks]
-            )
-            self._prepared = True
-
-    def _run(self, task: Task, trials: int, function: Callable[..., Any], *arguments: object) -> Any:
-        assert self._runner is not None
-        seconds = trials * (TRIAL_SECONDS + TRIAL_FLOORS * self._peaks.floor_us(task.workload) / 1e6)
-        try:
-            return self._runner.call(seconds, function, task.workload.key, *arguments)
-        except AttnTuneError:
-            self._runner.kill()  # a fault may have spoilt its device context or its inputs
-            raise
+    def _run(self, station: Station, task: Task, trials: int, function: Callable[..., Any], *arguments: object) -> Any:
+        """Returns a config's fault, and raises the search's own. Waits while another program uses the device."""
+        key, seconds = task.workload.key, trials * (TRIAL_SECONDS + TRIAL_FLOORS * task.floor_us / 1e6)
+        if key not in station.held:
+            station.held &= {other.workload.key for other in self._tasks}
+            station.call(PREPARE_SECONDS, runner.prepare, task.workload, self._answers[task].result(), station.held)
+            station.held.add(key)
+        busy_since = None
+        while True:
+            try:
+                return station.call(seconds, function, key, *arguments)
+            except runner.DeviceBusyError as error:
+                if busy_since is None:
+                    busy_since = time.monotonic()
+                    self._fleet.say(f"Waiting for {station.name}: {error}")
+                elif time.monotonic() > min(busy_since + BUSY_SECONDS, self.deadline):
+                    raise StationLostError(str(error)) from None
+                time.sleep(BUSY_PAUSE)
+            except StationLostError:
+                raise
+            except AttnTuneError as error:
+                return error

@@ -1,81 +1,86 @@
 """What runs in the measuring process: it checks each candidate against the reference, and only then times it."""
 
 import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, lru_cache
 from statistics import median
 
-import psutil
-
-from attn_tune.errors import WrongResultError
-from attn_tune.measure.builders import usable_cores
-from attn_tune.measure.rig import Rig, copy_count, input_bytes
+from attn_tune.errors import AttnTuneError
+from attn_tune.measure.rig import Answers, Rig, copy_count
 from attn_tune.measure.stopwatch import PASSES, Stopwatch, noise_of
 from attn_tune.problem.workload import Workload
 from attn_tune.runtime.dispatcher import Dispatcher
 from attn_tune.runtime.sources import Pinned
 from attn_tune.space.config import Config
-from attn_tune.store.records import OK, Trial
 from attn_tune.targets import open_target
 from attn_tune.targets.binary import Binary
 from attn_tune.targets.target import Target
 
-HOST_BYTES_PER_INPUT_BYTE = 4  # while a rig's reference is computed
 PASS_US = 25_000  # calls so slow that a pass would take longer are not limited by memory, and need fewer copies
 HOPELESS, BEHIND = 2.0, 1.15  # times the best so far: after one call, and after a few passes
-SINGLE_CALL_SLACK_US, FIRST_PASSES = 10.0, 3
-ROUNDS = 7
+SINGLE_CALL_SLACK_US = 1000.0  # a busy host adds hundreds of microseconds to the time of a lone call
+FIRST_PASSES, ROUNDS = 3, 7
 
 Calls = Sequence[Callable[[], object]]
+Timing = tuple[float, float | None]  # microseconds, and their noise
+_target: Target
 _rigs: dict[str, Rig] = {}
 _stopwatch = cache(Stopwatch)
 
 
-def prepare(target_name: str, workloads: list[Workload]) -> None:
-    """Replaces the inputs on the device with those of these workloads."""
-    _rigs.clear()
-    target = open_target(target_name)
-    affordable = psutil.virtual_memory().available // (HOST_BYTES_PER_INPUT_BYTE * max(map(input_bytes, workloads)) + 1)
-    with ThreadPoolExecutor(max(min(usable_cores(), affordable), 1)) as threads:
-        rigs = threads.map(lambda workload: Rig(workload, target, copy_count(workload)), workloads)
-        _stopwatch(target)
-        _rigs.update((rig.workload.key, rig) for rig in rigs)
+class DeviceBusyError(AttnTuneError):
+    """Another program used the device, so a time says nothing about its config."""
+
+
+def begin(target_name: str, index: int) -> None:
+    global _target
+    _stopwatch(_target := open_target(target_name, index))
+
+
+def prepare(workload: Workload, answers: Answers, kept: Collection[str]) -> None:
+    """Puts a workload's inputs on the device, and frees those whose keys are not `kept`."""
+    for key in _rigs.keys() - kept:
+        del _rigs[key]
+    _rigs[workload.key] = Rig(workload, _target, copy_count(workload), answers=answers)
 
 
 @lru_cache(maxsize=256)
-def _loaded(binary: Binary, target: Target) -> Callable[..., object]:
-    return target.load(binary)
+def _loaded(binary: Binary) -> Callable[..., object]:
+    return _target.load(binary)
 
 
 def _checked(rig: Rig, config: Config, binary: Binary) -> tuple[Calls, float]:
-    """The calls of one pass, and a rough time that warm caches may flatter."""
-    dispatcher = Dispatcher.over(Pinned(rig.target, config, lambda _: _loaded(binary, rig.target)))
+    """The calls of one pass, and a rough time that warm caches may flatter. Raises WrongResultError."""
+    dispatcher = Dispatcher.over(Pinned(_target, config, lambda _: _loaded(binary)))
     rig.check(dispatcher)
     calls = rig.calls(dispatcher)
-    (rough_us,) = _stopwatch(rig.target).record(calls[:1])(1)
+    rough_us = min(_stopwatch(_target).record(calls[:1])(1 if _target.is_host else FIRST_PASSES))
     return calls[: math.ceil(PASS_US / rough_us)], rough_us
 
 
-def trial(workload_key: str, config: Config, binary: Binary, best_us: float) -> Trial:
-    rig = _rigs[workload_key]
-    try:
-        calls, rough_us = _checked(rig, config, binary)
-    except WrongResultError as error:
-        return Trial(config, "wrong", error=str(error))
-    if rough_us > HOPELESS * best_us + SINGLE_CALL_SLACK_US:
-        return Trial(config, OK, rough_us)
-    replay = _stopwatch(rig.target).record(calls)
-    if min(times := replay(FIRST_PASSES)) < BEHIND * best_us:
-        times += replay(PASSES - FIRST_PASSES)
-    return Trial(config, OK, median(times), noise_of(times))
+def _check_alone() -> None:
+    if _stopwatch(_target).is_shared():
+        raise DeviceBusyError("another program is using it")
 
 
-def final(workload_key: str, entrants: list[tuple[Config, Binary]]) -> list[Trial]:
+def trial(workload_key: str, config: Config, binary: Binary, best_us: float) -> Timing:
+    calls, rough_us = _checked(_rigs[workload_key], config, binary)
+    timing: Timing = rough_us, None
+    if rough_us <= HOPELESS * best_us + SINGLE_CALL_SLACK_US:
+        replay = _stopwatch(_target).record(calls)
+        if min(times := replay(FIRST_PASSES)) < BEHIND * best_us:
+            times += replay(PASSES - FIRST_PASSES)
+        timing = median(times), noise_of(times)
+    _check_alone()
+    return timing
+
+
+def final(workload_key: str, entrants: list[tuple[Config, Binary]]) -> list[Timing]:
     """Times the entrants in turns, so that a drift of the clock or the load touches all alike."""
-    rig = _rigs[workload_key]
-    calls = [_checked(rig, config, binary)[0] for config, binary in entrants]
-    replays = [_stopwatch(rig.target).record(own[: min(map(len, calls))]) for own in calls]
-    rounds = [[median(replay(FIRST_PASSES)) for replay in replays] for _ in range(ROUNDS)]
-    columns = zip(entrants, zip(*rounds, strict=True), strict=True)
-    return [Trial(config, OK, median(times), noise_of(times)) for (config, _), times in columns]
+    calls = [_checked(_rigs[workload_key], config, binary)[0] for config, binary in entrants]
+    replays = [_stopwatch(_target).record(own[: min(map(len, calls))]) for own in calls]
+    rounds = []
+    for _ in range(ROUNDS):
+        rounds.append([median(replay(FIRST_PASSES)) for replay in replays])
+        _check_alone()
+    return [(median(times), noise_of(times)) for times in zip(*rounds, strict=True)]

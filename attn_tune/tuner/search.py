@@ -2,13 +2,15 @@
 
 import math
 import os
+import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from attn_tune.errors import AttnTuneError, InputError
-from attn_tune.kernels.families import FAMILIES, families_on, is_legal
+from attn_tune.kernels.families import FAMILIES, families_on
 from attn_tune.measure.rig import check_timeable, device_bytes
 from attn_tune.problem.fields import finite, whole
 from attn_tune.problem.files import as_path
@@ -22,19 +24,21 @@ from attn_tune.store.database import Database
 from attn_tune.store.places import database_path
 from attn_tune.store.records import OK, Winner
 from attn_tune.store.results import shipped_results
-from attn_tune.targets import open_target
-from attn_tune.targets.compiling import fingerprint
-from attn_tune.tuner.finals import hold_final
+from attn_tune.targets import target_name
+from attn_tune.tuner.exploration import explore
+from attn_tune.tuner.finals import hold_finals
+from attn_tune.tuner.fleet import Fleet
 from attn_tune.tuner.interrupts import keeping_interrupts
 from attn_tune.tuner.lab import Lab
 from attn_tune.tuner.progress import Display
-from attn_tune.tuner.task import Task
+from attn_tune.tuner.remote import Address, RemoteFleet
+from attn_tune.tuner.task import Task, stakes_of
 
 TRIALS, MAX_TRIALS = 64, 100_000
 DEFAULT_SET_MINUTES = 2.0
 WAVE_WORKLOADS, WAVE_MEMORY = 32, 0.5  # of the workloads whose inputs are on the device together
 FINALS_SHARE = 0.15  # of the time
-LEAST_BATCH = 8
+LEAST_CLAIM = 1.0  # of a wave on the time, beside the stakes of its workloads
 
 
 def search(
@@ -46,44 +50,75 @@ def search(
     space: str | os.PathLike[str] | None = None,
     seed: int = 0,
     db: str | os.PathLike[str] | None = None,
+    devices: Sequence[int] | None = None,
+    rpc: str | None = None,
     progress: bool = False,
 ) -> list[Winner]:
     """Tunes each workload for up to `trials` trials, stores every trial, and returns the winners.
 
     Trials that the database already holds count and are not repeated, so the same call resumes an interrupted search.
-    With no workloads it tunes a small default set for about two minutes.
+    With no workloads it tunes a small default set for about two minutes. It measures on this machine's `devices`, or
+    on the workers that join the tracker which it starts at the address `rpc`.
     """
-    start, place = time.monotonic(), open_target(target)
+    start = time.monotonic()
     whole("trials", trials, 1, MAX_TRIALS), whole("seed", seed, 0)
-    if workloads is None:
-        workloads, minutes = default_workloads(place.is_host), DEFAULT_SET_MINUTES if minutes is None else minutes
-    end = math.inf if minutes is None else start + 60 * finite("minutes", minutes, positive=True)
-    wanted = list({part.key: part for given in as_workloads(workloads) for part in given.without_sharing()}.values())
-    device, spaces = place.device, _spaces(space, place.device)
-    for workload in wanted:
-        if workload.spec.batch_invariant:
-            raise InputError(f"{workload.name} is batch_invariant, which fixes its config: there is nothing to tune")
-        check_timeable(workload, place)
-    peaks, version, left = place.peaks(), fingerprint(device.target), len(wanted)
+    minutes = DEFAULT_SET_MINUTES if workloads is None and minutes is None else minutes
+    seconds = math.inf if minutes is None else 60 * finite("minutes", minutes, positive=True)
+    given = None if workloads is None else as_workloads(workloads)
+    path = database_path(None if db is None else as_path("db", db))
 
-    with (
-        keeping_interrupts(),
-        Database.writing(database_path(None if db is None else as_path("db", db))) as database,
-        Display(progress) as display,
-        Lab(place, peaks, database, display.refresh_task) as lab,
-    ):
-        display.say(f"Tuning on {device.name}. Workloads: {len(wanted)}; trials for each: up to {trials}")
-        try:
-            for wave in _waves(wanted, WAVE_MEMORY * place.memory_bytes()):
-                tasks = [Task(w, device, database.subject(device, peaks, w, version), spaces, trials) for w in wave]
-                now = time.monotonic()
-                lab.deadline = now + (end - now) * len(wave) / left * (1 - FINALS_SHARE)
-                _tune(tasks, lab, database, display, seed)
-                left -= len(wave)
-        finally:
-            reload_all()
-        winners = {winner.workload.key: winner for winner in database.winners(device)}
+    with keeping_interrupts(), Display(progress) as display, _fleet(target, devices, rpc, display.say) as fleet:
+        end, facts = (start if rpc is None else time.monotonic()) + seconds, fleet.facts
+        wanted = _tunable(default_workloads(facts.device.target == "llvm") if given is None else given, display.say)
+        device, spaces = facts.device, _spaces(space, facts.device)
+        for workload in wanted:
+            check_timeable(workload, facts)
+        stakes = stakes_of(wanted, facts.peaks)
+        waves, faults = list(_waves(wanted, WAVE_MEMORY * facts.free_bytes)), []
+        claims = [sum(stakes[workload.key] for workload in wave) + LEAST_CLAIM for wave in waves]
+
+        with Database.writing(path) as database, Lab(fleet, database, display.refresh_task) as lab:
+            display.say(f"Tuning on {device.name}. Workloads: {len(wanted)}; trials for each: up to {trials}")
+            try:
+                for number, wave in enumerate(waves):
+                    now = time.monotonic()
+                    lab.deadline = now + (end - now) * claims[number] / sum(claims[number:]) * (1 - FINALS_SHARE)
+                    tasks = [Task.stored(workload, facts, database, spaces, trials) for workload in wave]
+                    for task in tasks:
+                        task.stake = stakes[task.workload.key]
+                    faults += _tune(tasks, lab, database, display, seed)
+            finally:
+                reload_all()
+            winners = {winner.workload.key: winner for winner in database.winners(device)}
+    if faults:
+        raise AttnTuneError("\n".join(faults))
     return [winners[workload.key] for workload in wanted]
+
+
+def _fleet(target: str | None, devices: Sequence[int] | None, rpc: str | None, say: Callable[[str], None]) -> Fleet:
+    if rpc is None:
+        return Fleet.local(target, [0] if devices is None else devices, say)
+    if devices is not None:
+        raise InputError("a search over RPC takes no devices; give them to its workers")
+    if target is None:
+        raise InputError("a search over RPC needs the workers' target")
+    return RemoteFleet(target_name(target), Address.parse("rpc", rpc), say)
+
+
+def _tunable(given: Sequence[Workload], say: Callable[[str], None]) -> list[Workload]:
+    """Equal workloads become one, with the sum of their weights."""
+    wanted: dict[str, Workload] = {}
+    for part in (part for workload in given for part in workload.without_sharing()):
+        first = wanted.setdefault(part.key, part)
+        if first is not part and part.weight:
+            wanted[part.key] = replace(first, weight=min((first.weight or 0) + part.weight, sys.float_info.max))
+    fixed = [workload for workload in wanted.values() if workload.spec.batch_invariant]
+    for workload in fixed:
+        news = f"{workload.name} is batch_invariant, which fixes its config: there is nothing to tune"
+        if len(fixed) == len(wanted):
+            raise InputError(news)
+        say(news)
+    return [workload for workload in wanted.values() if not workload.spec.batch_invariant]
 
 
 def _spaces(path: str | os.PathLike[str] | None, device: Device) -> dict[str, SearchSpace]:
@@ -97,8 +132,10 @@ def _spaces(path: str | os.PathLike[str] | None, device: Device) -> dict[str, Se
 
 
 def _waves(workloads: Sequence[Workload], memory: float) -> Iterator[list[Workload]]:
+    """The workloads of a spec stay together, since they share builds."""
+    order = {spec: number for number, spec in enumerate(dict.fromkeys(workload.spec for workload in workloads))}
     wave: list[Workload] = []
-    for workload in workloads:
+    for workload in sorted(workloads, key=lambda workload: order[workload.spec]):
         if wave and (len(wave) == WAVE_WORKLOADS or sum(map(device_bytes, [*wave, workload])) > memory):
             yield wave
             wave = []
@@ -107,41 +144,20 @@ def _waves(workloads: Sequence[Workload], memory: float) -> Iterator[list[Worklo
         yield wave
 
 
-def _tune(tasks: list[Task], lab: Lab, database: Database, display: Display, seed: int) -> None:
+def _tune(tasks: list[Task], lab: Lab, database: Database, display: Display, seed: int) -> list[str]:
+    """Returns what went wrong with each workload that has no winner."""
     device, version = tasks[0].device, tasks[0].subject.fingerprint
-    winners = database.winners(device)
+    winners, start, before = database.winners(device), time.monotonic(), sum(len(task.trials) for task in tasks)
     known = Table(device, [*(winner.result for winner in winners), *shipped_results(device)], version)
-    reigning = {winner.workload.key: winner.config for winner in winners}
-    for task in tasks:
-        stored = database.trials(task.subject)
-        task.trials.update((x.config, x) for x in stored if is_legal(task.workload.spec, device, x.config))
     display.follow(tasks)
     lab.admit(tasks)
+    explore(tasks, lab, known, database.histories(device), seed)
 
-    starts = [(task, config) for task in tasks for config in task.starting_points(known)]
-    pending = lab.measure(sorted(starts, key=lambda job: job[1] != job[0].default))
-    from attn_tune.tuner.metaschedule import evolve  # takes seconds, which pass while the first kernels are built
-
-    for outcome in pending:
-        outcome.result()
-
-    open_tasks = [(task, task.candidates()) for task in tasks if task.trials_left and not lab.out_of_time]
-    whole_spaces = [
-        (task, configs) for task, configs in open_tasks if len(set(configs) - task.trials.keys()) <= task.trials_left
-    ]
-    pending = lab.measure((task, config) for task, configs in whole_spaces for config in configs)
-    if larger := [entry for entry in open_tasks if entry not in whole_spaces]:
-        evolve(larger, lab, max(LEAST_BATCH, 2 * lab.builders.count // len(larger)), seed)
-    for outcome in pending:
-        outcome.result()
-
-    failed = sum(trial.status != OK for task in tasks for trial in task.trials.values())
-    display.say(f"{sum(len(task.trials) for task in tasks)} trials, {failed} failed; holding the finals")
-    faults = []
-    for task in tasks:
-        try:
-            hold_final(task, lab, database, reigning.get(task.workload.key))
-        except AttnTuneError as error:  # the other workloads' finals still count
-            faults.append(f"{task.workload.name}: {error}")
-    if faults:
-        raise AttnTuneError("\n".join(faults))
+    reigning = {winner.workload.key: winner.config for winner in winners if winner.fingerprint == version}
+    unsettled = [task for task in tasks if task.workload.key not in reigning or not database.is_settled(task.subject)]
+    trials = [trial for task in tasks for trial in task.trials.values()]
+    display.say(
+        f"{len(trials)} trials, {sum(trial.status != OK for trial in trials)} failed; "
+        f"{len(trials) - before} are new and took {time.monotonic() - start:.0f} s; finals to hold: {len(unsettled)}"
+    )
+    return hold_finals(unsettled, lab, database, {winner.workload.key: winner.config for winner in winners})

@@ -33,7 +33,7 @@ def printed(*argv):
 
 @pytest.mark.parametrize("name", main.commands)
 def test_help(name):
-    assert name in cli("--help").stdout and "--json" in cli(name, "-h").stdout
+    assert name in cli("-h").stdout and ("--json" in cli(name, "--help").stdout) == (name != "worker")
 
 
 def test_the_launcher_runs_from_the_checkout():

@@ -60,7 +60,7 @@ def test_benchmark_rows_survive_a_round_trip(read):
 
 
 def test_every_option_survives_a_round_trip_and_changes_the_key(read):
-    assert {key for options in OPTIONS for key in options} == set(DEFAULTS) - {"name"}
+    assert {key for options in OPTIONS for key in options} == set(DEFAULTS) - {"name", "weight"}
     rows = [workload((2, 3, 40), name=f"row{number}", **options) for number, options in enumerate([{}, *OPTIONS])]
     assert read([row.to_json() for row in rows]) == rows
     assert len({row.key for row in rows}) == len(rows)

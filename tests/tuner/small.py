@@ -2,12 +2,34 @@
 
 import json
 import sqlite3
-from contextlib import closing
+import time
+from contextlib import closing, suppress
 
-from runtime.examples import DECODE, default
+import psutil
+from runtime.examples import DECODE, WITHOUT_TORCH, default
 
 import attn_tune as at
 from attn_tune.store.places import database_path
+
+PATIENCE = 300
+# A shell starts background jobs, and so perhaps the tests, with Ctrl-C ignored.
+LAUNCH = f"""{WITHOUT_TORCH}
+import signal; signal.signal(signal.SIGINT, signal.default_int_handler)
+from attn_tune.commands import main; main()
+"""
+
+
+def wait_until(condition):
+    end = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < end
+        time.sleep(0.02)
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 def write_space(folder, partition_keys):

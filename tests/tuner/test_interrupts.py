@@ -2,35 +2,14 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from contextlib import suppress
 
 import psutil
 import pytest
-from runtime.examples import DECODE, WITHOUT_TORCH, workload_file
-from tuner.small import stored, write_space
+from runtime.examples import DECODE, workload_file
+from tuner.small import LAUNCH, PATIENCE, has_ended, stored, wait_until, write_space
 
 import attn_tune as at
-
-PATIENCE = 300
-# A shell starts background jobs, and so perhaps the tests, with Ctrl-C ignored.
-LAUNCH = f"""{WITHOUT_TORCH}
-import signal; signal.signal(signal.SIGINT, signal.default_int_handler)
-from attn_tune.commands import main; main()
-"""
-
-
-def wait_until(condition):
-    end = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < end
-        time.sleep(0.02)
-
-
-def has_ended(process):
-    with suppress(psutil.NoSuchProcess):
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 @pytest.mark.parametrize(

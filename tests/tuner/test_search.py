@@ -4,6 +4,7 @@ import math
 import shutil
 import subprocess
 from concurrent.futures import Future
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -11,16 +12,21 @@ from runtime.examples import CPU, DECODE, PEAKS, default, inputs, plant, run, wo
 from tuner.small import stored, write_space
 
 import attn_tune as at
+from attn_tune.kernels.families import FAMILIES
 from attn_tune.measure.worker import Worker
 from attn_tune.problem.checker import Checker
+from attn_tune.problem.workload import Workload
 from attn_tune.store.database import Database
 from attn_tune.store.places import database_path
 from attn_tune.store.records import OK, Trial
 from attn_tune.targets.binary import Binary
 from attn_tune.targets.compiling import fingerprint
 from attn_tune.tuner import runner
+from attn_tune.tuner.fleet import Facts
 from attn_tune.tuner.lab import Lab
 from attn_tune.tuner.progress import Display
+from attn_tune.tuner.search import _tunable
+from attn_tune.tuner.task import Task
 
 DEFAULT = default(DECODE).knobs["partition_keys"]
 BROKEN = {"wrong": "return 0;", "crash": "raise(SIGKILL);", "timeout": "for (;;) {}"}
@@ -84,6 +90,37 @@ def test_a_search_stores_each_trial_at_once_resumes_and_is_served(tmp_path, monk
     assert (choice.kind, choice.config, choice.time_us) == ("exact", winner.config, winner.time_us)
     Checker(inputs(DECODE)).check(run(calls, inputs(DECODE)))
     assert set(psutil.Process().children()) <= others
+
+
+def test_a_repeated_search_starts_no_process_and_gives_the_same_winner(tmp_path, monkeypatch):
+    first = search(space := write_space(tmp_path, [1, 2]))
+    before = stored(), stored("final")
+    monkeypatch.setattr(Worker, "__init__", lambda _: pytest.fail("it started a process"))
+    assert search(space, seed=1) == first and (stored(), stored("final")) == before
+
+
+@pytest.mark.parametrize(
+    ("device", "of", "version", "counts"),
+    [
+        (CPU, replace(DECODE, name="renamed", weight=7.0), None, True),
+        (replace(CPU, name="Another CPU"), DECODE, None, False),
+        (CPU, Workload.from_json(DECODE.to_json() | {"dtype": "bfloat16"}), None, False),
+        (CPU, Workload.from_json(DECODE.to_json() | {"softcap": 30.0}), None, False),
+        (CPU, DECODE, "another compiler", False),
+    ],
+)
+def test_only_trials_of_the_same_device_call_and_kernels_count(device, of, version, counts):
+    with Database.writing(database_path()) as database:
+        subject = database.subject(device, PEAKS, of, version or fingerprint("llvm"))
+        database.add_trial(subject, Trial(default(DECODE), OK, 1.0))
+        task = Task.stored(DECODE, Facts(CPU, PEAKS, 0, True), database, {"cpu": FAMILIES["cpu"].space()}, 8)
+    assert bool(task.trials) == counts
+
+
+def test_equal_workloads_add_their_weights_and_a_fixed_one_is_passed_over():
+    news, fixed = [], workload((1, 5), batch_invariant=True)
+    given = [replace(DECODE, weight=2.0), fixed, replace(DECODE, name="twin", weight=3.0)]
+    assert _tunable(given, news.append) == [replace(DECODE, weight=5.0)] and "nothing to tune" in news[0]
 
 
 def test_failures_are_recorded_and_the_search_goes_on(tmp_path, sabotage):
