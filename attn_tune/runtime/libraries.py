@@ -135,10 +135,16 @@ _BY_CLASS = {
 }
 
 
+@cache
+def _the(library: type[Library]) -> Library:
+    """One for all subclasses of its tensors, such as PyTorch's Parameter, so that they mix as native."""
+    return library()
+
+
 def _find_library(kind: type) -> Library:
     for (module, name), library in _BY_CLASS.items():
         if issubclass(kind, getattr(sys.modules.get(module), name, ())):
-            return library()
+            return _the(library)
     return ArrayApi()
 
 
