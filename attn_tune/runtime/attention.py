@@ -1,5 +1,6 @@
 """Plans the three attention calls: from their arguments to a spec and a shape, and from those to a kernel."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -29,6 +30,7 @@ from attn_tune.runtime.options import (
 )
 from attn_tune.runtime.parts import Part, Prefix, parts_of, reads_prefixes_once
 from attn_tune.runtime.plan import Plan, Recipe, Step
+from attn_tune.runtime.recording import Count, recorder
 from attn_tune.runtime.sources import Source
 
 POSITIONAL = {
@@ -93,12 +95,28 @@ def plan_attention(layout: str, source: Source, tensors: Tensors, settings: Sett
 
         check = partial(check_attention_indices, spec, prefix and prefix.length)
         temporaries = {"prefix_lse": (rows, "float32")} if prefix else {}
-        return Plan(source, target, Recipe(arguments, steps, results, check, names, temporaries), tensors)
+        count = (
+            _counter(replace(spec, v_in_k=v_in_k), shape, tensors, constants, prefix) if source.is_recorded else None
+        )
+        return Plan(source, target, Recipe(arguments, steps, results, check, names, temporaries, count), tensors)
 
     if spec.v_dim >= spec.head_dim:
         return plan(False)
     plans = plan(False), plan(True)
     return lambda given, stream: plans[_starts_like(given["v"], given["k"])](given, stream)
+
+
+def _counter(
+    spec: Spec, shape: Shape, tensors: Tensors, constants: dict[str, Any], prefix: Prefix | None
+) -> Count | None:
+    if (recording := recorder()) is None:
+        return None
+    values: dict[str, Any] = {
+        name: constants[name] for name in ("window", "sink_tokens", "softcap") if name in constants
+    }
+    if prefix and prefix.length and prefix.groups == 1:
+        values["shared_prefix"] = prefix.length
+    return recording.counter(spec, shape, math.prod(tensors["k"].shape[:-1]) // spec.kv_heads, values)
 
 
 def _starts_like(v: Any, k: Any) -> bool:

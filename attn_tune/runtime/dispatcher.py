@@ -21,18 +21,18 @@ from attn_tune.runtime.bundle import Bundle
 from attn_tune.runtime.checks import Tensors
 from attn_tune.runtime.libraries import Tensor, library_of
 from attn_tune.runtime.merge import named_parts, plan_merge
-from attn_tune.runtime.options import ARRAY_NAMES, Options, Settings
+from attn_tune.runtime.options import ARRAY_NAMES, Options
 from attn_tune.runtime.parts import workload_parts
 from attn_tune.runtime.plan import Plan
 from attn_tune.runtime.scatter import plan_append, plan_split
 from attn_tune.runtime.sources import Source, Tuned
+from attn_tune.runtime.staging import Planner, plan_on_target
 from attn_tune.runtime.table import Choice
 from attn_tune.space.device import Device
 from attn_tune.targets import open_target
 
 BUNDLE_VARIABLE = "ATTN_TUNE_BUNDLE"
 MAX_PLANS = 4096
-Planner = Callable[[Source, Tensors, Settings], Callable[..., Any]]
 _ATTENTION: dict[str, Planner] = {layout: partial(plan_attention, layout) for layout in LAYOUTS}
 GIVEN = {layout: (*names, *["q_indptr"] * (layout == "paged"), "out") for layout, names in POSITIONAL.items()}
 _PLAIN = (bool, int, float, str, Rope, np.generic, Number)
@@ -145,9 +145,10 @@ class Dispatcher:
         out: Tensor | None = None,
         *,
         stream: Any = None,
+        target: str | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Joins the results over different keys into the result over them all. Returns (out, lse)."""
-        return self._call(plan_merge, named_parts(outs, lses), {"out": out, "stream": stream})
+        return self._call(plan_merge, named_parts(outs, lses), {"out": out, "stream": stream, "target": target})
 
     def append_kv(
         self,
@@ -161,12 +162,12 @@ class Dispatcher:
         k_scale: float | Tensor | None = None,
         v_scale: float | Tensor | None = None,
         stream: Any = None,
+        target: str | None = None,
     ) -> None:
         """Writes k and v, [tokens, kv_heads, dim], to slot = page * page_size + row. A negative slot is skipped."""
         tensors = {"k": k, "v": v, "k_pages": k_pages, "v_pages": v_pages, "slots": slots}
-        self._call(
-            plan_append, tensors, {"kv_layout": kv_layout, "k_scale": k_scale, "v_scale": v_scale, "stream": stream}
-        )
+        options = {"kv_layout": kv_layout, "k_scale": k_scale, "v_scale": v_scale, "stream": stream, "target": target}
+        self._call(plan_append, tensors, options)
 
     def split_qkv(
         self,
@@ -185,11 +186,12 @@ class Dispatcher:
         k_scale: float | Tensor | None = None,
         v_scale: float | Tensor | None = None,
         stream: Any = None,
+        target: str | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Splits a fused projection into (q, k, v) with bias, RoPE and log-n scaling. Given a cache, also appends."""
         options = {"q_heads": q_heads, "kv_heads": kv_heads, "bias": bias, "rope": rope, "positions": positions}
         options |= {"logn_length": logn_length, "k_pages": k_pages, "v_pages": v_pages, "slots": slots}
-        options |= {"kv_layout": kv_layout, "k_scale": k_scale, "v_scale": v_scale, "stream": stream}
+        options |= {"kv_layout": kv_layout, "k_scale": k_scale, "v_scale": v_scale, "stream": stream, "target": target}
         return self._call(plan_split, {"qkv": qkv}, options)
 
     def lookup(self, workload: Workload | Mapping[str, Any], target: str | None = None) -> Choice:
@@ -203,10 +205,15 @@ class Dispatcher:
         return [Attention(part.spec, self._source.choose(part.spec, part.shape, device).config) for part in parts]
 
     def warmup(self, workloads: Iterable[Workload | Mapping[str, Any]] | str | Path, target: str | None = None) -> None:
-        """Compiles and loads the kernels of these workloads, so that no later call of them has to."""
+        """Compiles and loads the kernels of these workloads, so that no later call of them has to.
+
+        Where a spec is tuned that is its whole portfolio, which serves every length and batch size.
+        """
         place = open_target(target)
         for program in self.programs(as_workloads(workloads), place.device):
-            self._source.function(program, place)
+            portfolio = self._source.portfolio(program.spec, place.device)
+            for config in portfolio.configs if portfolio else [program.config]:
+                self._source.function(Attention(program.spec, config), place)
 
     def _call(self, planner: Planner, tensors: Tensors, options: Mapping[str, Any]) -> Any:
         plan, stream = self._plan(planner, tensors, options)
@@ -224,13 +231,14 @@ class Dispatcher:
                 settings[name] = value
             else:
                 tensors[ARRAY_NAMES.get(name, name)] = value
+        make = partial(plan_on_target, planner) if "target" in settings else planner
         try:
             lead, *_ = given = tensors.values()
             key = (planner, library_of(type(lead)).place(lead), *settings.items(), *tensors, *map(_form_of, given))
         except (AttributeError, BufferError):  # not a tensor: the planner says which
-            return planner(self._source, tensors, settings), stream
+            return make(self._source, tensors, settings), stream
         if (plan := self._plans.get(key)) is None:
-            _remember(self._plans, key, plan := planner(self._source, tensors, settings))
+            _remember(self._plans, key, plan := make(self._source, tensors, settings))
         return plan, stream
 
 

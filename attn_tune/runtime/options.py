@@ -50,6 +50,7 @@ class Options(TypedDict, total=False):
     max_kv_len: int | None
     return_lse: bool
     stream: Any
+    target: str | None
 
 
 def float32(name: str, value: Any, positive: bool = False) -> float:

@@ -42,6 +42,7 @@ class Recipe:
     check_indices: Callable[[Tensors, Reader], None] | None = None
     public_names: Mapping[str, str] = field(default_factory=dict)
     temporaries: Forms = field(default_factory=dict)
+    count: Callable[[], object] | None = None  # of each call, while calls are recorded
 
 
 class _Launch(NamedTuple):
@@ -99,6 +100,8 @@ class Plan:
         if self._checks_indices:
             self._check_indices(tensors)
         self._launch(tensors)
+        if self._recipe.count:
+            self._recipe.count()
         if not library.native:
             for name, _, _ in self._made:
                 tensors[name] = library.hand_over(tensors[name], tensors[self._lead], target)
@@ -132,7 +135,15 @@ class Plan:
             function(*in_order(tensors + scratch(current_stream(), floats, words) + constants))
             return results(tensors)
 
-        return run
+        if not (count := self._recipe.count):
+            return run
+
+        def counted(tensors: tuple[Tensor, ...]) -> Any:
+            result = run(tensors)
+            count()
+            return result
+
+        return counted
 
     def _launch(self, tensors: Tensors) -> None:
         launches, stream, target = self._launches, self._current_stream(), self._target

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 import tvm_ffi
 
@@ -13,6 +14,7 @@ from attn_tune.kernels.programs import Program
 from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Shape
 from attn_tune.runtime.libraries import Tensor
+from attn_tune.runtime.portfolio import Portfolio
 from attn_tune.runtime.table import Choice, Table, default_choice, refusals
 from attn_tune.space.config import Config
 from attn_tune.space.device import Device
@@ -24,12 +26,19 @@ from attn_tune.targets.binary import Binary
 from attn_tune.targets.compiling import compile_program, fingerprint, symbol_of
 from attn_tune.targets.target import Target
 
+if TYPE_CHECKING:
+    from attn_tune.store.database import Database
+
+Record = TypeVar("Record")
+
 log = logging.getLogger("attn_tune")
 # Never unloaded: a captured graph may hold a kernel after its dispatcher is gone.
 _loaded: dict[tuple[str, Target], tvm_ffi.Function] = {}
 
 
 class Source(ABC):
+    is_recorded = True  # by ATTN_TUNE_RECORD
+
     def target_for(self, tensor: Tensor) -> Target:
         try:
             kind, index = tensor.__dlpack_device__()
@@ -59,6 +68,10 @@ class Source(ABC):
             _loaded.setdefault(key, target.load(binary_of(program, target.device)))
         return _loaded[key]
 
+    def portfolio(self, spec: Spec, device: Device) -> Portfolio | None:
+        """The table that serves every shape of the spec, if there is one to compile ahead."""
+        return None
+
     def forget_choices(self) -> None:  # noqa: B027
         """Drops what was read of results that may have changed."""
 
@@ -83,31 +96,50 @@ class Tuned(Source):
     def __init__(self, db: Path | None) -> None:
         self._path = database_path(db)
         self._tables: dict[Device, Table] = {}
+        self._portfolios: dict[tuple[Spec, Device], Portfolio] = {}
 
     def table(self, device: Device) -> Table:
         if (table := self._tables.get(device)) is None:
-            table = Table(device, [*self._own_results(device), *shipped_results(device)], fingerprint(device.target))
+            results = [winner.result for winner in self._read(lambda database: database.winners(device))]
+            histories = cache(lambda: self._read(lambda database: database.histories(device)))
+
+            def times_beside(result: Result) -> dict[Config, float]:
+                """Read only for a spec with too many winners."""
+                trials = (trial for history in histories() if history.is_of(result) for trial in history.trials)
+                return {trial.config: trial.time_us for trial in trials if trial.time_us}
+
+            table = Table(device, [*results, *shipped_results(device)], fingerprint(device.target), times_beside)
             self._tables[device] = table
         return table
 
-    def _own_results(self, device: Device) -> list[Result]:
+    def _read(self, query: Callable[["Database"], list[Record]]) -> list[Record]:
         if not self._path.exists():
             return []
         from attn_tune.store.database import Database  # slow to import, and not needed without a database
 
         with Database.reading(self._path) as database:
-            return [winner.result for winner in database.winners(device)]
+            return query(database)
+
+    def portfolio(self, spec: Spec, device: Device) -> Portfolio | None:
+        if spec.batch_invariant or not (table := self.table(device)).usable(spec):
+            return None
+        if (portfolio := self._portfolios.get((spec, device))) is None:
+            portfolio = self._portfolios[spec, device] = Portfolio(table, spec)
+        return portfolio
 
     def choose(self, spec: Spec, shape: Shape, device: Device) -> Choice:
-        tuned = None if spec.batch_invariant else self.table(device).choose(spec, shape)
-        return tuned or default_choice(spec, shape, device)
+        portfolio = self.portfolio(spec, device)
+        return portfolio.choose(shape) if portfolio else default_choice(spec, shape, device)
 
     def forget_choices(self) -> None:
         self._tables.clear()
+        self._portfolios.clear()
 
 
 class Pinned(Source):
     """One target, and one config or else the defaults, whatever was tuned. For measuring and checking."""
+
+    is_recorded = False
 
     def __init__(
         self, target: Target, config: Config | None = None, load: Callable[[Program], tvm_ffi.Function] | None = None

@@ -1,11 +1,11 @@
-"""The look-up table: from a spec and a shape to a config. Dispatchers and bundles evaluate the same one."""
+"""A device's results, and which of them is nearest to a spec and a shape."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 
 from attn_tune.kernels.families import default_config, families_on, is_legal, tiling_of
-from attn_tune.kernels.family import mean_rows
+from attn_tune.kernels.family import likely_rows
 from attn_tune.problem.dtypes import item_bytes
 from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Shape
@@ -16,6 +16,8 @@ from attn_tune.store.results import Result
 LONG_ROWS = 1024  # sequences with more rows than this want the same tiles
 ROWS_WEIGHT = 4  # in the distance: the rows of a sequence decide the tile, and other sizes only the partitions
 MOST_ROW_DOUBLINGS = 1.0  # a winner with rows further off than this is a worse guess than the default
+
+Position = tuple[float, float, float]
 
 
 @dataclass(frozen=True)
@@ -48,17 +50,22 @@ def _explained(reason: str, spec: Spec, device: Device) -> str:
     return "; ".join(filter(None, (reason, refusals(spec, device))))
 
 
-def default_choice(spec: Spec, shape: Shape, device: Device) -> Choice:
-    config = default_config(spec, shape, device)
+def default_choice(spec: Spec, shape: Shape, device: Device, config: Config | None = None) -> Choice:
+    """`config` is the default of a shape near this one."""
+    config = config or default_config(spec, shape, device)
     why = "batch_invariant fixes the config" if spec.batch_invariant else f"nothing like it was tuned on {device.name}"
     reason = f"the default of {config.family}: {why}"
     return Choice(config, "default", _explained(reason, spec, device))
 
 
-def _position(spec: Spec, shape: Shape) -> tuple[float, float, float]:
+def position(spec: Spec, shape: Shape) -> Position:
     """In doublings: the rows of a sequence, the rows of the call, and the keys of a sequence."""
-    rows = min(mean_rows(spec, shape), LONG_ROWS)
+    rows = min(likely_rows(spec, shape), LONG_ROWS)
     return math.log2(rows), math.log2(max(shape.queries, 1) * spec.q_heads), math.log2(max(shape.kv_capacity, 1))
+
+
+def distance(one: Position, other: Position) -> float:
+    return ROWS_WEIGHT * abs(one[0] - other[0]) + abs(one[1] - other[1]) + abs(one[2] - other[2])
 
 
 def _is_exact(result: Result, spec: Spec, shape: Shape) -> bool:
@@ -81,53 +88,59 @@ def _geometry(spec: Spec) -> tuple[object, ...]:
 class Table:
     """Of results on one device. Where two are equally near, the earlier wins."""
 
-    def __init__(self, device: Device, results: Sequence[Result], fingerprint: str) -> None:
-        self.device, self.results, self._fingerprint = device, results, fingerprint
-        self._candidates: dict[Spec, list[tuple[Result, tuple[float, ...], int]]] = {}
+    def __init__(
+        self,
+        device: Device,
+        results: Sequence[Result],
+        fingerprint: str,
+        times_beside: Callable[[Result], dict[Config, float]] = lambda _: {},
+    ) -> None:
+        """`times_beside` gives the trials of the search that a result won."""
+        self.device, self.results, self.fingerprint, self.times_beside = device, results, fingerprint, times_beside
+        self._usable: dict[Spec, list[tuple[Result, Position, int]]] = {}
+
+    def is_legal(self, spec: Spec, config: Config) -> bool:
+        return is_legal(spec, self.device, config)
 
     def is_usable(self, result: Result) -> bool:
-        return is_legal(result.spec, self.device, result.config)
+        return self.is_legal(result.spec, result.config)
 
-    def _usable(self, spec: Spec) -> list[tuple[Result, tuple[float, ...], int]]:
-        """Each with its position and the number of fields in which its spec differs."""
-        if spec not in self._candidates:
-            self._candidates[spec] = [
+    def usable(self, spec: Spec) -> list[tuple[Result, Position, int]]:
+        """The results that say something about the spec, each with the number of fields in which its own differs."""
+        if spec not in self._usable:
+            self._usable[spec] = [
                 (
                     result,
-                    _position(result.spec, result.shape),
+                    position(result.spec, result.shape),
                     sum(getattr(spec, f.name) != getattr(result.spec, f.name) for f in fields(spec)),
                 )
                 for result in self.results
-                if _geometry(result.spec) == _geometry(spec) and is_legal(spec, self.device, result.config)
+                if _geometry(result.spec) == _geometry(spec) and self.is_legal(spec, result.config)
             ]
-        return self._candidates[spec]
+        return self._usable[spec]
 
     def choose(self, spec: Spec, shape: Shape, compiled_only: bool = False) -> Choice | None:
-        """`compiled_only` admits just the results of this very spec, but those at any distance."""
-        rows, work, keys = _position(spec, shape)
-        best, least = None, math.inf
-        for result, (its_rows, its_work, its_keys), differences in self._usable(spec):
-            distance = ROWS_WEIGHT * abs(rows - its_rows) + abs(work - its_work) + abs(keys - its_keys) + differences
-            if distance >= least:
+        """The nearest result that carries over. `compiled_only` admits just this very spec's, but at any distance."""
+        here, best, least = position(spec, shape), None, math.inf
+        for result, there, differences in self.usable(spec):
+            if (gap := distance(here, there) + differences) >= least:
                 continue
-            if not differences if compiled_only else self._carries_over(result, spec, shape, abs(rows - its_rows)):
-                best, least = result, distance
-        if best is None:
-            return None
-        return self._choice(best, spec, exact=_is_exact(best, spec, shape))
+            if not differences if compiled_only else self._carries_over(result, spec, shape, abs(here[0] - there[0])):
+                best, least = result, gap
+        return self.choice(best, spec, shape) if best else None
 
     def _carries_over(self, result: Result, spec: Spec, shape: Shape, row_doublings: float) -> bool:
         if _is_exact(result, spec, shape):
             return True
         return row_doublings <= MOST_ROW_DOUBLINGS and tiling_of(spec, self.device, result.config).suits(shape)
 
-    def _choice(self, result: Result, spec: Spec, exact: bool) -> Choice:
+    def choice(self, result: Result, spec: Spec, shape: Shape) -> Choice:
         if result.time_us is None:
-            return Choice(
-                result.config, "default", _explained(f"the default of {result.config.family}", spec, self.device)
-            )
-        current = result.fingerprint == self._fingerprint
-        reason = f"the winner of {'' if exact else 'the nearest workload, '}{result.name}, from {result.origin}"
+            reason = f"the row {result.name} of {result.origin}, which was not measured"
+            return Choice(result.config, "default", _explained(reason, spec, self.device))
+        exact, current = _is_exact(result, spec, shape), result.fingerprint == self.fingerprint
+        reason = "the portfolio's best kernel on" if result.stands_in else "the winner of"
+        reason += f" {'' if exact else 'the nearest workload, '}{result.name}, from {result.origin}"
         reason += "" if current else ", tuned with another version of the kernels"
         time_us = result.time_us if exact and current else None
         return Choice(

@@ -30,6 +30,10 @@ class History:
     fingerprint: str
     trials: list[Trial]  # oldest first
 
+    def is_of(self, result: Result) -> bool:
+        workload = self.workload
+        return (workload.name, workload.spec, workload.shape) == (result.name, result.spec, result.shape)
+
     def best_times(self) -> dict[str, dict[str, dict[int, float]]]:
         """By family, knob and value: the least time of any trial with that value."""
         best: dict[str, dict[str, dict[int, float]]] = {}

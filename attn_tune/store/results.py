@@ -29,6 +29,7 @@ class Result:
     time_us: float | None  # None: a default that was never measured
     fingerprint: str
     origin: str
+    stands_in: bool = False  # for a winner whose kernel a portfolio has no room for
 
     def to_json(self) -> dict[str, Any]:
         problem = {"name": self.name, "spec": self.spec.to_json(), "shape": self.shape._asdict()}

@@ -18,8 +18,7 @@ class Explanation:
     @classmethod
     def of(cls, workload: Workload, choice: Choice, histories: Sequence[History]) -> "Explanation":
         """`histories` are those of the device that the choice is for."""
-        basis = choice.basis and (choice.basis.name, choice.basis.spec, choice.basis.shape)
-        matches = (x for x in histories if (x.workload.name, x.workload.spec, x.workload.shape) == basis)
+        matches = (history for history in histories if choice.basis and history.is_of(choice.basis))
         return cls(workload, choice, next(matches, None))
 
     def worth(self) -> dict[str, dict[Any, float]]:

@@ -3,12 +3,14 @@
 import json
 
 import pytest
-from runtime.examples import CPU, DECODE, DENSE, GPU, PEAKS, cli, default, plant, workload, workload_file
+from runtime.examples import CPU, DECODE, GPU, PEAKS, cli, default, plant, workload, workload_file
 
 from attn_tune.store.database import Database
 from attn_tune.store.places import database_path
 from attn_tune.store.records import OK, Trial
 from attn_tune.targets.compiling import fingerprint
+
+PREFILL = workload((16, 128), name="prefill")
 
 
 def store(times, device=CPU, version=None):
@@ -41,9 +43,9 @@ def test_a_value_is_worth_its_best_trial_on_this_device_and_version(tuned):
 
 
 def test_a_workload_that_was_not_tuned_is_explained_by_its_neighbour_or_as_a_default(tuned, tmp_path):
-    near, far = explained("--workloads", workload_file(tmp_path, workload((1, 900), name="longer"), DENSE))
+    near, far = explained("--workloads", workload_file(tmp_path, workload((1, 900), name="longer"), PREFILL))
     assert (near["kind"], near["time_us"], near["worth"]["keys"]["32"]) == ("nearest", None, 1.5)
-    assert (far["kind"], far["knobs"], far["worth"]) == ("default", default(DENSE).knobs, {})
+    assert (far["kind"], far["knobs"], far["worth"]) == ("default", default(PREFILL).knobs, {})
 
 
 def test_without_a_database_the_default_set_is_explained():

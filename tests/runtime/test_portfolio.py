@@ -1,0 +1,88 @@
+"""A spec's winners become at most eight kernels, and one table."""
+
+from itertools import product
+
+import pytest
+from runtime.examples import CPU, DECODE, GPU, PEAKS, default, plant, workload
+
+import attn_tune as at
+from attn_tune.kernels.families import FAMILIES, tiling_of
+from attn_tune.problem.workload import Shape
+from attn_tune.runtime.portfolio import MOST_KERNELS
+from attn_tune.runtime.sources import Tuned
+from attn_tune.runtime.table import Table
+from attn_tune.store.database import Database
+from attn_tune.store.places import database_path
+from attn_tune.store.records import OK, Trial
+from attn_tune.targets.compiling import fingerprint
+from attn_tune.tuner.candidates import Candidates
+
+CASES = [workload((1, 16 << doublings), name=f"case {doublings}") for doublings in range(12)]
+SHAPES = [
+    Shape(batch, batch * each + extra, keys)
+    for batch, each, extra, keys in product((1, 5, 300), (1, 3, 12, 50, 700), (0, 511), (100, 3000, 10**5))
+]
+
+
+def configs_for(case):
+    """Each of another build."""
+    candidates = Candidates(case, GPU, {"mma": FAMILIES["mma"].space()})
+    return [next(candidates.variants(build)) for build in candidates.settings]
+
+
+def chosen(of):
+    return Tuned(None).choose(of.spec, of.shape, GPU)
+
+
+def test_the_kernels_that_are_missed_least_give_way_to_the_best_of_the_others():
+    winners, replaceable = configs_for(CASES[0])[: len(CASES)], (1, 2, 7, 11)
+    with Database.writing(database_path()) as database:
+        for number, case in enumerate(CASES):
+            subject = database.subject(GPU, PEAKS, case, fingerprint("cuda"))
+            for other, config in enumerate(winners):
+                time_us = 10.0 if other == number else 10.1 if number in replaceable and other == 5 else 15.0
+                database.add_trial(subject, Trial(config, OK, time_us))
+    for case, winner in zip(CASES, winners, strict=True):
+        plant(case, winner, GPU)
+    choices = list(map(chosen, CASES))
+    assert [x.config for x in choices] == [winners[5 if n in replaceable else n] for n in range(len(CASES))]
+    assert (choices[1].time_us, choices[0].time_us) == (10.1, 10.0) and "portfolio" in choices[1].reason
+
+
+@pytest.fixture
+def crowded():
+    """Winners with no trials beside them, of the spec and of one like it, and more than a portfolio holds."""
+    cases = [workload((4 << n % 3 * 4, 2048 << n), softcap=30.0 if n % 4 else None) for n in range(12)]
+    for number, case in enumerate(cases):
+        plant(case, configs_for(case)[number], GPU)
+    return cases[0].spec
+
+
+def test_all_shapes_together_run_at_most_eight_kernels(crowded):
+    source = Tuned(None)
+    used = {source.choose(crowded, shape, GPU).config.build for shape in SHAPES}
+    assert 1 < len(used) <= MOST_KERNELS == len(source.portfolio(crowded, GPU).configs)
+
+
+def test_its_rows_alone_give_the_same_choices(crowded):
+    source = Tuned(None)
+    rows = Table(GPU, source.portfolio(crowded, GPU).results, "")
+    for shape in SHAPES:
+        assert rows.choose(crowded, shape, compiled_only=True).config == source.choose(crowded, shape, GPU).config
+
+
+def test_a_prefill_among_decodes_does_not_get_the_winner_of_short_queries():
+    heads = {"q_heads": 32, "kv_heads": 8, "head_dim": 128}
+    verify, mixed = workload(*[(4, 4096)] * 8, **heads), workload((256, 4096), *[(1, 4096)] * 63, **heads)
+    plant(verify, default(verify, GPU), GPU)
+    assert chosen(verify).kind == "exact" and chosen(mixed).kind == "default"
+    assert tiling_of(mixed.spec, GPU, chosen(mixed).config).tile_rows >= 64
+
+
+def test_warmup_loads_the_kernels_of_other_lengths_too(monkeypatch):
+    loaded, long = [], workload((1, 10**5))
+    plant(DECODE, default(DECODE))
+    plant(long, other := default(long, CPU, keys=128))
+    monkeypatch.setattr(Tuned, "function", lambda _, program, target: loaded.append(program.config))
+    at.Dispatcher().warmup([DECODE], "cpu")
+    assert set(loaded) == {default(DECODE), other}
