@@ -5,20 +5,26 @@ import pytest
 
 from attn_tune.errors import TargetUnavailableError
 from attn_tune.targets import open_target
+from attn_tune.targets.compiling import fingerprint
+
+COMPILED_ONLY = ("rocm", "metal")
 
 
 @cache
-def why_no_gpu() -> str | None:
+def what_is_lacking(target: str) -> str | None:
     try:
-        open_target("cuda")
+        fingerprint(target) if target in COMPILED_ONLY else open_target(target)
     except TargetUnavailableError as error:
         return str(error)
     return None
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
+    if item.get_closest_marker("gpu") and (reason := what_is_lacking("cuda")):
         pytest.skip(reason)
+    for mark in item.iter_markers("needs"):
+        if reason := what_is_lacking(*mark.args):
+            (pytest.fail if os.environ.get("ATTN_TUNE_TEST_ALL") else pytest.skip)(reason)
 
 
 @pytest.fixture(scope="session", autouse=True)

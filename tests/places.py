@@ -1,6 +1,6 @@
 """The places where kernels run in tests: a target, and a family on it."""
 
-import ctypes
+import os
 import shutil
 import zlib
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from emulator.target import EmulatedGpu
 from attn_tune.kernels.families import FAMILIES
 from attn_tune.kernels.programs import Program
 from attn_tune.measure.cases import edge_cases
-from attn_tune.measure.checking import run_call, run_uploaded
+from attn_tune.measure.checking import run_call, run_uploaded, upload
 from attn_tune.problem.call import Call
 from attn_tune.problem.checker import Checker
 from attn_tune.problem.inputs import make_inputs, with_needles
@@ -27,31 +27,35 @@ from attn_tune.runtime.table import Choice
 from attn_tune.space.config import Config
 from attn_tune.space.device import Device
 from attn_tune.targets import open_target
+from attn_tune.targets.buffers import BufferTarget
+from attn_tune.targets.dlpack import DLTensor
 from attn_tune.targets.target import Target
 
 CASES = {case.name: case for case in edge_cases()}
 EMULATED = {"emulator": "sm_90a", "emulator80": "sm_80"}
+PORTABLE = {name: pytest.mark.needs(name.partition("_")[0]) for name in ("webgpu", "webgpu_plain", "opencl")}
 needs_gxx = pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
 _emulator = cache(EmulatedGpu)
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
-class _DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_uint64),
-        ("device", ctypes.c_uint64),
-        ("rank", ctypes.c_int32),
-        ("dtype", ctypes.c_uint32),
-        ("shape", ctypes.c_void_p),
-        ("strides", ctypes.c_void_p),
-    )
+@cache
+def _as_a_gpu(where: str) -> Target:
+    """The devices that CI has are CPUs, but they get a GPU's treatment. "webgpu_plain" has no subgroups."""
+    if where == "opencl":
+        from attn_tune.targets.opencl.device import open_device
+
+        target = open_device(0)
+    else:
+        from attn_tune.targets.webgpu.device import WebGpuTarget, adapters
+
+        target = WebGpuTarget(adapters()[0], 0, subgroups=where == "webgpu")
+    target.is_host = False
+    return target
 
 
 def named(name: str, *values: object, id: str | None = None):
     """A parameter for the `place` fixture, such as "cpu", "gpu" or "emulator-mma", with the marks that it needs."""
-    marks = {"cpu": (), "gpu": pytest.mark.gpu}.get(name.partition("-")[0], needs_gxx)
+    marks = {"cpu": (), "gpu": pytest.mark.gpu, **PORTABLE}.get(name.partition("-")[0], needs_gxx)
     return pytest.param(name, *values, marks=marks, id=id or name)
 
 
@@ -61,7 +65,11 @@ def on(*names: str):
 
 
 EACH_FAMILY = ("cpu", "emulator-simt", "emulator-mma", "emulator-wgmma", "gpu-simt", "gpu-mma", "gpu-wgmma")
-on_each_target = on("cpu", "emulator", "gpu")
+EACH_TARGET = ("cpu", "emulator", "gpu")
+# The portable targets run a selection, in tests/targets. This gives them all the tests of tests/kernels.
+if chosen := os.environ.get("ATTN_TUNE_TEST_PLACES"):
+    EACH_FAMILY = EACH_TARGET = tuple(chosen.split(","))
+on_each_target = on(*EACH_TARGET)
 
 
 def changed(name: str, lengths: list[tuple[int, int]] | None = None, **fields: object) -> Workload:
@@ -83,8 +91,10 @@ class Place:
         if where in EMULATED:
             target = _emulator(EMULATED[where])
             target.random.seed(zlib.crc32(test.encode()))
+        elif where in PORTABLE:
+            target = _as_a_gpu(where)
         else:
-            target = open_target({"cpu": "llvm", "gpu": "cuda"}[where])
+            target = open_target("cuda" if where == "gpu" else where)
         family = family or ("cpu" if where == "cpu" else "simt")
         return cls(target, family, FAMILIES[family].default)
 
@@ -105,6 +115,8 @@ class Place:
 
     def run(self, call: Call, **tensors: tvm_ffi.Tensor) -> tuple[np.ndarray, np.ndarray]:
         """(out, lse), with `tensors` standing in for some of the call's arrays. Fails if a counter is not left zero."""
+        if not tensors and isinstance(self.target, BufferTarget):  # its kernels need not clear their scratch
+            return run_uploaded(self.dispatcher, self.target, call, upload(call, self.target))
         if not tensors:
             return run_call(self.dispatcher, self.target, call)
         out = self.target.empty((*call.arrays["q"].shape[:-1], call.arrays["v"].shape[-1]), call.q.dtype.name)
@@ -123,7 +135,7 @@ class Place:
         """In elements. TVM's tensors cannot be sliced, so this rewrites a DLPack description."""
         capsule, axes = storage.__dlpack__(), np.array([shape, strides], np.int64)
         self._view_axes.append(axes)
-        tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+        tensor = DLTensor.inside(capsule)
         tensor.data += offset * storage.dtype.itemsize
         tensor.rank, tensor.shape, tensor.strides = len(shape), axes[0].ctypes.data, axes[1].ctypes.data
         return tvm_ffi.from_dlpack(capsule)

@@ -20,6 +20,7 @@ Expr = Any  # a TIR expression, or a Python number that stands for a constant on
 
 INFINITY, NAN = math.inf, math.nan
 _in_kernel = ContextVar("in_kernel", default=False)
+_wide_integer, _name_prefix = ContextVar("wide_integer", default="int64"), ContextVar("name_prefix", default="")
 ON_STACK = {"disable_lower_builtin": True}  # else host code would ask TVM's runtime for a workspace
 emit = T.evaluate
 reinterpret = T.reinterpret
@@ -53,6 +54,7 @@ def spread(value: Expr, lanes: int) -> Expr:
 
 def cast(value: Expr, dtype: str) -> Expr:
     """`dtype` is a scalar type; a vector keeps its lanes."""
+    dtype = _wide_integer.get() if dtype == "int64" else dtype
     if is_constant(value):
         return tirx.const(value, dtype)
     return as_expr(value).astype(widened(dtype, lanes_of(value)))
@@ -82,12 +84,19 @@ def let(name: str, value: Expr) -> Expr:
 
 
 @contextmanager
-def kernel_scope() -> Iterator[None]:
-    token = _in_kernel.set(True)
+def holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _in_kernel.reset(token)
+        variable.reset(token)
+
+
+@contextmanager
+def kernel_scope(wide_integer: str = "int64", name_prefix: str = "") -> Iterator[None]:
+    """`wide_integer` is what a cast to int64 gives. The prefix keeps variables from a language's reserved words."""
+    with holding(_in_kernel, True), holding(_wide_integer, wide_integer), holding(_name_prefix, name_prefix):
+        yield
 
 
 def _same_type(first: Expr, second: Expr, lanes: int = 1) -> tuple[Expr, Expr]:
@@ -243,7 +252,7 @@ class Local:
     def __init__(self, name: str, shape: int | tuple[int, ...], dtype: str = "float32", fill: Expr = None) -> None:
         self.shape, self.dtype = (shape,) if isinstance(shape, int) else shape, dtype
         self._buffer = IRBuilder.name(
-            name, T.alloc_local((math.prod(self.shape),), dtype, layout=None, annotations=ON_STACK)
+            _name_prefix.get() + name, T.alloc_local((math.prod(self.shape),), dtype, layout=None, annotations=ON_STACK)
         )
         if fill is not None:
             self.fill(fill)
@@ -276,6 +285,16 @@ class Local:
     def fill(self, value: Expr) -> None:
         for index in range(math.prod(self.shape)):
             T.buffer_store(self._buffer, like(value, self.dtype), [index])
+
+
+class Shared(Local):
+    """An array of a block's threads, of a size that is fixed when the kernel is compiled."""
+
+    def __init__(self, name: str, shape: int | tuple[int, ...], dtype: str = "float32") -> None:
+        self.shape, self.dtype = (shape,) if isinstance(shape, int) else shape, dtype
+        self._buffer = IRBuilder.name(
+            name, T.alloc_buffer((math.prod(self.shape),), dtype, scope="shared", layout=None)
+        )
 
 
 class Cell:

@@ -1,7 +1,8 @@
 """Arrays in global or shared memory, as a kernel sees them."""
 
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tvm.ir import PointerType, PrimType
 from tvm.tirx.script import builder as T
@@ -27,6 +28,19 @@ STORAGE = {"float16": "uint16", "bfloat16": "uint16", FP8: "uint8", "bool": "uin
 UNBOUNDED = 2**60
 
 
+class Binder(Protocol):
+    """Stands in for pointers, in a kernel for a target that has none."""
+
+    def present(self, memory: "Memory") -> Expr: ...
+
+    def load(self, memory: "Memory", offset: Expr) -> Expr: ...
+
+    def store(self, memory: "Memory", offset: Expr, value: Expr) -> None: ...
+
+
+current_binder: ContextVar[Binder | None] = ContextVar("binder", default=None)
+
+
 @dataclass(frozen=True)
 class Memory:
     """Elements of one type behind a pointer. Offsets count elements, and are 64-bit wherever strides come in."""
@@ -40,6 +54,8 @@ class Memory:
 
     @property
     def present(self) -> Expr:
+        if self.optional and (binder := current_binder.get()):
+            return binder.present(self)
         return negate(T.isnullptr(self.pointer)) if self.optional else True
 
     @property
@@ -59,10 +75,15 @@ class Memory:
         return T.decl_buffer(extent, self.storage, data=self.pointer, scope=self.scope, align=align, layout=None)
 
     def load(self, offset: Expr, lanes: int = 1, aligned: bool = False) -> Expr:
+        if binder := current_binder.get():
+            assert lanes == 1
+            return binder.load(self, offset)
         return self._buffer()[_span(offset, lanes, aligned)]
 
     def store(self, offset: Expr, value: Expr, aligned: bool = False) -> None:
         value = like(value, self.storage) if is_constant(value) else as_expr(value)
+        if binder := current_binder.get():
+            return binder.store(self, offset, value)
         T.buffer_store(self._buffer(), value, [_span(offset, lanes_of(value), aligned)])
 
     def address(self, offset: Expr) -> Expr:

@@ -16,8 +16,17 @@ class Backend(NamedTuple):
     dlpack_devices: tuple[int, ...]  # the host has two: plain and pinned memory
 
 
-# From the fastest kind of device to the slowest.
-BACKENDS = {"cuda": Backend("attn_tune.targets.cuda", (2,)), "llvm": Backend("attn_tune.targets.llvm", (1, 3))}
+BACKENDS = {
+    name: Backend(f"attn_tune.targets.{name}", dlpack_devices)
+    for name, dlpack_devices in (
+        ("cuda", (2,)),
+        ("llvm", (1, 3)),
+        ("webgpu", (15,)),
+        ("opencl", (4,)),
+        ("rocm", (10,)),
+        ("metal", (8,)),
+    )
+}
 ALIASES = {"cpu": "llvm"}
 
 
@@ -26,16 +35,13 @@ def target_name(name: str) -> str:
 
 
 def open_target(name: str | None = None, index: int = 0) -> "Target":
-    """With no name, the best device present."""
+    """With no name, an NVIDIA GPU or else the CPU. The other targets' devices may be emulated, and slower than it."""
     if name is not None:
         return _open(target_name(name), index)
-    *accelerators, host = BACKENDS
-    for accelerator in accelerators:
-        try:
-            return _open(accelerator, index)
-        except TargetUnavailableError:
-            continue
-    return _open(host, index)
+    try:
+        return _open("cuda", index)
+    except TargetUnavailableError:
+        return _open("llvm", index)
 
 
 @cache

@@ -15,8 +15,8 @@ import tvm_ffi
 class Binary:
     symbol: str
     host_object: bytes  # an object file: the checks of the arguments, then the kernel or its launch
-    device_module: bytes  # the GPU's code as TVM serializes it; empty for a CPU
-    source: str  # CUDA C++ or LLVM IR
+    device_module: bytes  # the GPU's code, in a form that is the target's own; empty for a CPU
+    source: str  # of the kernels, in the target's language
 
 
 def cpu_threads() -> int:

@@ -25,6 +25,7 @@ def fingerprint(target: str) -> str:
     files = [
         *Path(kernels.__file__).parent.rglob("*.py"),
         Path(__file__).with_name("lowering.py"),
+        Path(__file__).with_name("portable.py"),
         Path(backend.__file__).with_name("compiler.py"),
     ]
     digest = hashlib.sha256(f"{metadata.version('apache-tvm')} {backend.compiler_version()}".encode())

@@ -13,16 +13,21 @@ from tvm.tirx import PrimFunc, transform
 from tvm.tirx.build import split_host_device_mods, tir_to_runtime
 
 
-def build_module(function: PrimFunc, target: Target) -> tvm.runtime.Module:
+def split_kernels(function: PrimFunc, target: Target) -> tvm.IRModule:
+    """The function as host code, and a function for each of its launches."""
     module = tvm.IRModule({str(function.attrs["global_symbol"]): function})
-    passes = [
-        transform.BindTarget(target),
-        transform.LowerTIRxOpaque(),
-        transform.SplitHostDevice(),
-        transform.MakePackedAPI(),
-    ]
+    passes = [transform.BindTarget(target), transform.LowerTIRxOpaque(), transform.SplitHostDevice()]
     with target:
-        host, devices = split_host_device_mods(tvm.transform.Sequential(passes)(module))
+        return tvm.transform.Sequential(passes)(module)
+
+
+def build_module(function: PrimFunc, target: Target) -> tvm.runtime.Module:
+    return build_split(split_kernels(function, target), target)
+
+
+def build_split(module: tvm.IRModule, target: Target) -> tvm.runtime.Module:
+    with target:
+        host, devices = split_host_device_mods(transform.MakePackedAPI()(module))
         host = transform.LowerIntrin()(transform.LowerTVMBuiltin()(host))
         devices = {device: transform.LowerIntrin()(_may_alias(kernels)) for device, kernels in devices.items()}
         return tir_to_runtime(host, devices, target.host)

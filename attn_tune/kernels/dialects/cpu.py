@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 
 from tvm.tirx.script import builder as T
 
+from attn_tune.kernels.dialects.arithmetic import bfloat16_bits, cos_sin_of_turns, polynomial
 from attn_tune.kernels.dialects.dialect import Dialect, Floats, Launch, Place, turn_fraction
 from attn_tune.kernels.dialects.fp8 import narrow_fp8, widen_fp8
 from attn_tune.kernels.emit import (
     Expr,
-    absolute,
     as_expr,
     bits_as,
     cast,
@@ -32,24 +32,8 @@ LEAST_EXPONENT = -100.0  # weights below it become 0: their products would be su
 ELEMENTS_PER_THREAD = 1024  # fewer are not worth waking a thread for
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    result: Expr = coefficients[-1]
-    for coefficient in reversed(coefficients[:-1]):
-        result = x * result + coefficient
-    return result
-
-
 def _widen_half(bits: Expr) -> Expr:
     return cast(bits_as(cast(bits, "uint16"), "float16"), "float32")
-
-
-def _sin_of_turns(turns: Expr) -> Expr:
-    """For at most a quarter turn either way."""
-    angle = let("angle", turns * math.tau)
-    return let(
-        "sin",
-        angle * _polynomial(let("square", angle * angle), [(-1) ** i / math.factorial(2 * i + 1) for i in range(6)]),
-    )
 
 
 class CpuDialect(Dialect):
@@ -81,9 +65,7 @@ class CpuDialect(Dialect):
         for value in values:
             value = let("values", as_expr(value))
             if memory.dtype == "bfloat16":
-                bits = let("bits", bits_as(value, "int32"))
-                rounded = select((bits & 0x7FFFFFFF) > 0x7F800000, 0x7FFF0000, bits) + 0x7FFF + (bits >> 16 & 1)
-                value = cast(rounded >> 16, "uint16")
+                value = cast(bfloat16_bits(value), "uint16")
             elif memory.dtype != "float32":
                 value = narrow_fp8(value) if memory.dtype == FP8 else bits_as(cast(value, "float16"), "uint16")
             memory.store(let("offset", offset), value)
@@ -107,11 +89,10 @@ class CpuDialect(Dialect):
         shifted = let("shifted", bounded + ROUNDER)
         fraction = let("fraction", bounded - let("whole", shifted - ROUNDER))
         power = bits_as((bits_as(shifted, "int32") + 127) << 23, "float32")
-        series = _polynomial(fraction, [math.log(2) ** i / math.factorial(i) for i in range(7)])
+        series = polynomial(fraction, [math.log(2) ** i / math.factorial(i) for i in range(7)])
         return select(value < LEAST_EXPONENT, 0.0, series * power)
 
     def cos_sin(self, turns: Memory, pair: Expr, count: int, position: Expr) -> tuple[Floats, Floats]:
         (low,), (high,) = self.unzip([let("frequency", turns.load(2 * pair, 2 * count))])
-        angle = turn_fraction(low, high, position)
-        folded = select(angle > 0.25, 0.5 - angle, select(angle < -0.25, -0.5 - angle, angle))
-        return [_sin_of_turns(0.25 - absolute(angle))], [_sin_of_turns(folded)]
+        cos, sin = cos_sin_of_turns(turn_fraction(low, high, position))
+        return [cos], [sin]

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from attn_tune.kernels.emit import Expr, cast, let
+from attn_tune.kernels.emit import Expr, cast, let, stride_loop
 from attn_tune.kernels.memory import Memory, Table
 from attn_tune.space.device import Device
 
@@ -104,6 +104,33 @@ class Dialect(ABC):
 
     def from_lane(self, value: Expr, lane: Expr) -> Expr:
         return value
+
+
+class ScalarDialect(Dialect):
+    """A GPU's: each thread works on scalars."""
+
+    columns = 4
+
+    @abstractmethod
+    def elementwise_blocks(self, count: Expr, units: Expr) -> tuple[Expr, int]:
+        """Blocks, and the threads of each."""
+
+    def elementwise(self, count: Expr, units: Expr, body: Callable[[Expr], None]) -> Launch:
+        def walk(place: Place) -> None:
+            first = place.block * place.threads + place.thread
+            with stride_loop("index", first, count, place.blocks * place.threads) as index:
+                body(index)
+
+        return Launch(*self.elementwise_blocks(count, units), walk)
+
+    def zeros(self) -> Floats:
+        return [0.0] * self.columns
+
+    def unzip(self, values: Floats) -> tuple[Floats, Floats]:
+        return values[::2], values[1::2]
+
+    def zip(self, even: Floats, odd: Floats) -> Floats:
+        return [value for pair in zip(even, odd, strict=True) for value in pair]
 
 
 def turn_fraction(low: Expr, high: Expr, position: Expr) -> Expr:

@@ -1,1 +1,1 @@
-"""Attention on CUDA cores: decode as matrix-vector products, and a prefill that serves every spec."""
+"""Attention on the ordinary cores of any GPU: decode as matrix-vector products, and a prefill for every spec."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from attn_tune.kernels.family import mean_rows, most_rows, power_of_two
+from attn_tune.kernels.family import ceil_to, mean_rows, most_rows, power_of_two
 from attn_tune.kernels.gpu_rules import UNIT_REGISTERS, GpuTiling
 from attn_tune.problem.dtypes import item_bytes
 from attn_tune.problem.spec import ALIGNMENT_BYTES, Spec
@@ -11,6 +11,10 @@ from attn_tune.problem.workload import Shape
 from attn_tune.space.device import Device
 
 MAX_THREADS, MAX_VALUE_REGISTERS, OTHER_REGISTERS = 1024, 208, 56
+PORTABLE_TARGETS = ("webgpu", "opencl", "rocm", "metal")
+MAX_PORTABLE_THREADS = 256  # WebGPU's limit, and that of TVM's code for ROCm
+PORTABLE_RESIDENT = 4  # such a device does not tell. It deals out the blocks itself, so this only bounds `blocks`
+QUAD = 4  # float32 values in one access to shared memory
 
 
 @dataclass(frozen=True)
@@ -25,11 +29,13 @@ class SimtTiling(GpuTiling):
     keys: int
 
     family = "simt"
-    targets = ("cuda",)
+    targets = ("cuda", *PORTABLE_TARGETS)
     generator = "attn_tune.kernels.simt.generate"
 
     @classmethod
     def preferred(cls, spec: Spec, shape: Shape, device: Device) -> Mapping[str, int]:
+        if device.target in PORTABLE_TARGETS:
+            return _portable_preferred(spec, shape)
         width = max(spec.head_dim, spec.v_dim)
         vector = min(ALIGNMENT_BYTES // item_bytes(spec.kv_dtype), 8) if spec.aligned else 1
         threads_per_row = min(max(power_of_two(width / 8), 2), device.lanes)
@@ -59,6 +65,39 @@ class SimtTiling(GpuTiling):
     def block_threads(self) -> int:
         return self.threads
 
+    @property
+    def portable(self) -> bool:
+        return self.device.target in PORTABLE_TARGETS
+
+    @property
+    def shuffles(self) -> bool:
+        """Whether a group's threads can exchange values without shared memory."""
+        return self.device.lanes > 1 and self.device.lanes % self.threads_per_row == 0
+
+    @property
+    def stages_keys(self) -> bool:
+        return self.portable and self.spec.rotary_dim > 0 and self.row_groups > 1
+
+    @property
+    def shared_quads(self) -> int:
+        """On a portable target: one step's rotated keys, and afterwards a row of sums for each group."""
+        keys = self.teams * self.keys * self.spec.head_dim if self.stages_keys else 0
+        return max(keys, self.teams * self.row_groups * self.spec.v_dim) // QUAD
+
+    @property
+    def shared_floats(self) -> int:
+        """On a portable target: the parts of one step's scores, and afterwards a top and a total for each group."""
+        parts = 0 if self.shuffles else self.rows * self.keys * (self.threads_per_row + 1)
+        return ceil_to(self.teams * self.row_groups * max(parts, 2), QUAD)
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * (QUAD * self.shared_quads + self.shared_floats) if self.portable else super().shared_bytes
+
+    @property
+    def resident(self) -> int:
+        return PORTABLE_RESIDENT if self.portable else super().resident
+
     def vectors(self, width: int) -> int:
         """How many vectors of a row one thread holds."""
         return -(-width // (self.threads_per_row * self.vector))
@@ -67,6 +106,8 @@ class SimtTiling(GpuTiling):
     def value_registers(self) -> int:
         """Of one thread: its part of the queries, the sums, one step's keys and values, and the scores."""
         columns = (self.vectors(self.spec.head_dim) + self.vectors(self.spec.v_dim)) * self.vector
+        if self.portable:  # values are loaded once the keys have been used
+            return self.rows * (columns + self.keys) + self.keys * self.vectors(self.spec.v_dim) * self.vector
         loaded = columns * max(item_bytes(self.spec.kv_dtype) / 4, 1 / self.vector) * (2 if self.spec.rotary_dim else 1)
         return int(self.rows * (columns + self.keys) + self.keys * loaded)
 
@@ -76,16 +117,29 @@ class SimtTiling(GpuTiling):
 
     @property
     def fits(self) -> bool:
-        vector_bytes = self.vector * item_bytes(self.spec.kv_dtype)
         return (
-            self.threads <= MAX_THREADS
-            and self.threads % self.device.lanes == 0
-            and self.device.lanes % self.threads_per_row == 0
+            self.threads % self.device.lanes == 0
             and self.threads % (self.threads_per_row * self.row_groups) == 0
-            and 8 % self.vector == 0
-            and (self.vector == 1 or (self.spec.aligned and 4 <= vector_bytes <= ALIGNMENT_BYTES))
+            and self._fits_dialect
             and self.value_registers <= min(MAX_VALUE_REGISTERS, UNIT_REGISTERS // self.threads - 32)
             and self.shared_bytes <= self.device.shared_bytes
+        )
+
+    @property
+    def _fits_dialect(self) -> bool:
+        vector_bytes = self.vector * item_bytes(self.spec.kv_dtype)
+        if self.portable:
+            return (
+                self.threads <= MAX_PORTABLE_THREADS
+                and all(size.bit_count() == 1 for size in (self.threads_per_row, self.rows, self.keys))
+                and self.vector in (QUAD, 2 * QUAD)
+                and vector_bytes <= ALIGNMENT_BYTES
+            )
+        return (
+            self.threads <= MAX_THREADS
+            and self.shuffles
+            and 8 % self.vector == 0
+            and (self.vector == 1 or (self.spec.aligned and 4 <= vector_bytes <= ALIGNMENT_BYTES))
         )
 
     def suits(self, shape: Shape) -> bool:
@@ -94,3 +148,22 @@ class SimtTiling(GpuTiling):
             and self.threads_per_row * self.vector <= power_of_two(self.spec.head_dim)
             and (self.vector >= 4 or not self.spec.aligned)
         )
+
+
+def _portable_preferred(spec: Spec, shape: Shape) -> Mapping[str, int]:
+    """With many rows a thread takes 16 columns, so that exchanging a score costs little beside computing it."""
+    width, wanted_rows = max(spec.head_dim, spec.v_dim), power_of_two(mean_rows(spec, shape))
+    threads_per_row = min(max(power_of_two(width / (16 if wanted_rows > 16 else 8)), 2), 32 if width <= 512 else 64)
+    rows = min(wanted_rows, 4)
+    row_groups = min(wanted_rows // rows, 128 // threads_per_row, 16)
+    return {
+        "threads": 64 if threads_per_row * row_groups == 64 else 128,
+        "threads_per_row": threads_per_row,
+        "vector": min(ALIGNMENT_BYTES // item_bytes(spec.kv_dtype), 8),
+        "rows": rows,
+        "row_groups": row_groups,
+        "keys": 2 if rows * width > 32 * threads_per_row else 4,
+        "blocks": 1,
+        "partitions": 8,
+        "partition_keys": 128,
+    }
