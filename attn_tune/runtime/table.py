@@ -16,6 +16,7 @@ from attn_tune.store.results import Result
 LONG_ROWS = 1024  # sequences with more rows than this want the same tiles
 ROWS_WEIGHT = 4  # in the distance: the rows of a sequence decide the tile, and other sizes only the partitions
 MOST_ROW_DOUBLINGS = 1.0  # a winner with rows further off than this is a worse guess than the default
+NEAR = 3.0  # a distance
 
 Position = tuple[float, float, float]
 
@@ -125,14 +126,18 @@ class Table:
         for result, there, differences in self.usable(spec):
             if (gap := distance(here, there) + differences) >= least:
                 continue
-            if not differences if compiled_only else self._carries_over(result, spec, shape, abs(here[0] - there[0])):
+            if not differences if compiled_only else self._carries_over(result, spec, shape, here, there):
                 best, least = result, gap
         return self.choice(best, spec, shape) if best else None
 
-    def _carries_over(self, result: Result, spec: Spec, shape: Shape, row_doublings: float) -> bool:
+    def _carries_over(self, result: Result, spec: Spec, shape: Shape, here: Position, there: Position) -> bool:
+        """Far from its own shape a winner counts only where the families' rules see the same kind of work."""
         if _is_exact(result, spec, shape):
             return True
-        return row_doublings <= MOST_ROW_DOUBLINGS and tiling_of(spec, self.device, result.config).suits(shape)
+        if abs(here[0] - there[0]) > MOST_ROW_DOUBLINGS or not tiling_of(spec, self.device, result.config).suits(shape):
+            return False
+        defaults = (default_config(spec, x, self.device).build for x in (shape, result.shape))
+        return distance(here, there) <= NEAR or len(set(defaults)) == 1
 
     def choice(self, result: Result, spec: Spec, shape: Shape) -> Choice:
         if result.time_us is None:

@@ -1,5 +1,6 @@
 """A spec's winners become at most eight kernels, and one table."""
 
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -77,6 +78,17 @@ def test_a_prefill_among_decodes_does_not_get_the_winner_of_short_queries():
     plant(verify, default(verify, GPU), GPU)
     assert chosen(verify).kind == "exact" and chosen(mixed).kind == "default"
     assert tiling_of(mixed.spec, GPU, chosen(mixed).config).tile_rows >= 64
+
+
+def test_the_winner_of_a_tiny_prefill_does_not_reach_work_that_wants_another_family():
+    hopper, heads = (
+        replace(GPU, arch="sm_90a", shared_bytes=227 * 1024),
+        {"q_heads": 32, "kv_heads": 8, "head_dim": 128},
+    )
+    tiny, large = workload((64, 64), **heads), workload(*[(64, 4096)] * 16, **heads)
+    assert default(tiny, hopper).family != default(large, hopper).family
+    plant(tiny, default(tiny, hopper), hopper)
+    assert Tuned(None).choose(large.spec, large.shape, hopper).config == default(large, hopper)
 
 
 def test_warmup_loads_the_kernels_of_other_lengths_too(monkeypatch):
