@@ -21,6 +21,7 @@ T = TypeVar("T")
 BUILD_SECONDS = 120
 BYTES_PER_BUILDER = 2**30
 MOST_BUILDERS = 32
+NICENESS = 10  # beside a process that times kernels, which must not wait for a core
 
 
 def usable_cores() -> int:
@@ -37,6 +38,7 @@ class Builders:
         self._workers: list[Worker] = []
         self._builds: dict[str, Future[Binary]] = {}
         self._closed = False
+        self._niceness = NICENESS if spare_cores else 0
 
     def build(self, program: Program) -> Future[Binary]:
         if program.key not in self._builds or self._builds[program.key].cancelled():
@@ -61,6 +63,7 @@ class Builders:
             self._workers.append(worker)
             if self._closed:  # meanwhile, without seeing this one
                 worker.kill()
+            worker.call(seconds, os.nice, self._niceness)
         return worker.call(seconds, function, *arguments)
 
     def cancel_waiting(self) -> None:

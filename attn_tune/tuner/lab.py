@@ -177,7 +177,7 @@ class Lab:
                 if busy_since is None:
                     busy_since = time.monotonic()
                     self._fleet.say(f"Waiting for {station.name}: {error}")
-                elif time.monotonic() > min(busy_since + BUSY_SECONDS, self.deadline):
+                elif time.monotonic() > busy_since + BUSY_SECONDS:
                     raise StationLostError(str(error)) from None
                 time.sleep(BUSY_PAUSE)
             except StationLostError:
