@@ -12,6 +12,13 @@ from tuner.small import LAUNCH, PATIENCE, has_ended, stored, wait_until, write_s
 import attn_tune as at
 
 
+def workers_of(search):
+    """Libraries start short-lived children of their own as they load."""
+    with suppress(psutil.NoSuchProcess):
+        return [child for child in search.children() if "attn_tune.measure.worker" in child.cmdline()]
+    return []
+
+
 @pytest.mark.parametrize(
     ("how", "after_trials"), [(signal.SIGINT, 0), (signal.SIGINT, 4), (signal.SIGKILL, 1)], ids=lambda x: repr(x)
 )
@@ -21,8 +28,8 @@ def test_an_ended_search_leaves_no_worker_and_resumes(tmp_path, how, after_trial
     command = [sys.executable, "-P", "-c", LAUNCH, "search", *options]
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as search:
         try:
-            wait_until(lambda: search.poll() is not None or (search.children() and len(stored()) >= after_trials))
-            workers = search.children()
+            wait_until(lambda: search.poll() is not None or (workers_of(search) and len(stored()) >= after_trials))
+            workers = workers_of(search)
             os.killpg(search.pid, how)  # as a terminal does
             _, messages = search.communicate(timeout=PATIENCE)
         finally:
