@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import click
@@ -14,13 +15,30 @@ from attn_tune.errors import InputError
 @click.option(
     "--format", "form", type=click.Choice(["library", "json", "source"]), default="library", show_default=True
 )
+@click.option(
+    "--split-qkv",
+    "splits",
+    type=json.loads,
+    multiple=True,
+    metavar="JSON",
+    help='A further form of split_qkv, such as {"rotary_dim": 32, "logn": true}.',
+)
 @db_option
 @json_option
-def export(selection: Selection, output: Path, target: str | None, form: str, db: Path | None, as_json: bool) -> None:
+def export(
+    selection: Selection,
+    output: Path,
+    target: str | None,
+    form: str,
+    splits: tuple[object, ...],
+    db: Path | None,
+    as_json: bool,
+) -> None:
     """Write the winners as a bundle that attn_tune.load serves with no database and no compiler.
 
     With no arguments it holds all that was tuned on the device of the latest search.
     """
+    from attn_tune.export.contents import split_form
     from attn_tune.export.writing import export as write
     from attn_tune.runtime.parts import workload_parts
     from attn_tune.runtime.sources import Tuned
@@ -42,6 +60,7 @@ def export(selection: Selection, output: Path, target: str | None, form: str, db
         form,
         [part.spec for workload in workloads for part in workload_parts(workload)],
         Tuned(db).table(device),
+        list(map(split_form, splits)),
     )
     if as_json:
         print_json({"device": device.name, "files": list(map(str, files))})

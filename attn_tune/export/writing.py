@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +26,15 @@ TABLE = "table.json"
 SOURCE_SUFFIXES = {"cuda": "cu", "llvm": "ll"}
 
 
-def export(folder: Path, form: str, specs: Iterable[Spec], known: Table) -> list[Path]:
+def export(
+    folder: Path, form: str, specs: Iterable[Spec], known: Table, splits: Sequence[Mapping[str, Any]] = ()
+) -> list[Path]:
     """Returns the files written. Other files in the folder are left alone, but for a library that this one replaces."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; the output must be a folder")
     device, compiler = known.device, find_compiler() if form == "library" else []
     results = bundle_table(specs, known, fingerprint(device.target), aligned_only=device.target == "llvm")
-    programs, document = bundle_programs(results), results_document(device, results)
+    programs, document = bundle_programs(results, splits), results_document(device, results)
     if form == "json":
         return _write(folder, {TABLE: _encoded(document)})
     with Builders(device) as builders:

@@ -9,7 +9,7 @@ import tvm_ffi
 
 from attn_tune.errors import InputError
 from attn_tune.kernels.arguments import Arguments
-from attn_tune.kernels.programs import Program
+from attn_tune.kernels.programs import Program, Scatter
 from attn_tune.problem.files import read_document
 from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Shape
@@ -21,6 +21,8 @@ from attn_tune.targets import open_target
 from attn_tune.targets.target import Target
 
 MANIFEST = "manifest.json"
+# What tells the kernels of split_qkv apart, beyond an attention spec's heads and pages, with the usual values.
+SPLIT_FIELDS = {"flat": True, "bias": False, "rotary_dim": 0, "rope_interleaved": False, "same_axis": 0, "logn": False}
 _libraries: list[tvm_ffi.Module] = []  # never unloaded: a captured graph may hold their kernels
 
 
@@ -28,6 +30,13 @@ def described(arguments: Arguments) -> list[str]:
     """As a manifest lists them."""
     tensors = [f"{tensor.name}: {tensor.needs}{', or none' * tensor.optional}" for tensor in arguments.tensors]
     return [*tensors, *(f"{name}: {dtype}" for name, dtype in arguments.scalars.items())]
+
+
+def _remedy(program: Program) -> str:
+    if not (isinstance(program, Scatter) and program.q_heads and program.aligned):
+        return ""
+    form = {name: value for name, usual in SPLIT_FIELDS.items() if (value := getattr(program, name)) != usual}
+    return f"; export attention with these heads and pages, and add --split-qkv '{json.dumps(form)}'"
 
 
 class Bundle(Source):
@@ -73,7 +82,7 @@ class Bundle(Source):
         self._check(target.device)
         symbol, arguments = self._kernels.get(program.key, ("", None))
         if not self._module.implements_function(symbol):
-            raise InputError(f"{self._folder} has no kernel for {program.key}")
+            raise InputError(f"{self._folder} has no kernel for {program.key}{_remedy(program)}")
         if arguments != described(program.arguments):
             raise InputError(f"{self._folder} is from a version of attn-tune with other arguments; export it again")
         return self._module[symbol]

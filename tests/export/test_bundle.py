@@ -1,5 +1,6 @@
 import hashlib
 import json
+import shlex
 import shutil
 
 import numpy as np
@@ -73,8 +74,48 @@ def test_it_holds_every_launch_of_a_call(tmp_path, monkeypatch):
 def test_a_spec_that_it_lacks_is_named_with_those_that_it_has(bundle):
     with pytest.raises(at.InputError, match=r"(?s)no kernel for .*layout=dense.*It has:.*layout=paged"):
         run(at.load(bundle), inputs(DENSE))
-    with pytest.raises(at.InputError, match="no kernel"):
-        at.load(bundle).split_qkv(np.zeros((3, 512), np.float16), 4, 2)
+
+
+QKV, BIAS = (np.random.default_rng(0).standard_normal(shape).astype(np.float16) for shape in ((3, 512), 512))
+
+
+def split(calls, qkv, appends, **options):
+    pages = np.zeros((2, 1, 16, 2, 64), np.float16)
+    cache = {"k_pages": pages[0], "v_pages": pages[1], "slots": np.array([5, -1, 2])} if appends else {}
+    return [*calls.split_qkv(qkv, 4, 2, **cache, **options), pages]
+
+
+@pytest.mark.parametrize("appends", [False, True])
+@pytest.mark.parametrize("options", [{}, {"rope": at.Rope(500.0)}, {"rope": at.Rope(), "bias": BIAS}])
+def test_it_splits(bundle, appends, options):
+    np.testing.assert_equal(*(split(calls, QKV, appends, **options) for calls in (at.load(bundle), at.Dispatcher())))
+
+
+def test_a_split_that_it_lacks_names_the_flag_that_adds_it(bundle, exported):
+    rope = at.Rope(rotary_dim=32, interleaved=True).sections([8, 8])
+    options = {"qkv": QKV.reshape(3, 8, 64), "appends": True, "rope": rope, "logn_length": 2}
+    options["positions"] = np.arange(6).reshape(2, 3)
+    with pytest.raises(at.InputError, match="no kernel") as caught:
+        split(at.load(bundle), **options)
+    flag = shlex.split(str(caught.value).partition(" add ")[2])
+    cli("export", "--db", exported.parent / "results.db", "-o", bundle, *flag)
+    np.testing.assert_equal(split(at.load(bundle), **options), split(at.Dispatcher(), **options))
+
+
+@pytest.mark.parametrize(
+    ("form", "cause"),
+    [
+        ("{", "--split-qkv"),
+        ("[]", "must be an object"),
+        ('{"rotary": 8}', "did you mean 'rotary_dim'"),
+        ('{"rotary_dim": 7}', "even"),
+        ('{"rotary_dim": 8, "same_axis": 3}', "divide"),
+        ('{"bias": "yes"}', "true or false"),
+    ],
+)
+def test_a_bad_form_of_split_is_named(tmp_path, form, cause):
+    plant(DECODE, default(DECODE))
+    assert cause in cli("export", "-o", tmp_path, "--split-qkv", form, status=2).stderr
 
 
 def test_the_manifest_gives_each_rows_kernel(bundle):
