@@ -9,32 +9,16 @@ from attn_tune.errors import InputError
 from attn_tune.kernels.programs import Attention, MergeStates, Pages, Program, Scatter
 from attn_tune.problem.fields import flag, record, whole
 from attn_tune.problem.spec import MAX_HEAD_DIM, Spec
-from attn_tune.problem.workload import Shape
 from attn_tune.runtime.bundle import SPLIT_FIELDS
-from attn_tune.runtime.parts import LONG_SHAPE, SHORT_SHAPE
-from attn_tune.runtime.table import Table, default_choice
+from attn_tune.runtime.portfolio import Portfolio
+from attn_tune.runtime.table import Table
 from attn_tune.store.results import Result
 
-# Shapes that stand for all: tiles depend on the queries of a sequence, and on little else.
-QUERIES_EACH, KV_CAPACITY, TOKENS = (1, 2, 4, 8, 16, 32, 64, 256, 1024), 4096, 16
 
-
-def bundle_table(specs: Iterable[Spec], known: Table, version: str, aligned_only: bool) -> list[Result]:
-    """Each spec's own winners, and what a dispatcher would choose where none of them is near."""
-    results = []
-    for spec in dict.fromkeys(variant for given in specs for variant in _variants(given, aligned_only)):
-        own = list({result.shape: result for result in reversed(known.results) if result.spec == spec}.values())
-        own = [result for result in own if known.is_usable(result)]
-        for shape in _standard_shapes(spec):
-            if not Table(known.device, [result for result in own if result.time_us], version).choose(spec, shape):
-                choice = (not spec.batch_invariant and known.choose(spec, shape)) or default_choice(
-                    spec, shape, known.device
-                )
-                own.append(
-                    Result(f"{shape.max_q_len} queries each", spec, shape, choice.config, None, version, "the bundle")
-                )
-        results += own
-    return results
+def bundle_table(specs: Iterable[Spec], known: Table, aligned_only: bool) -> list[Result]:
+    """The rows that a dispatcher evaluates for each spec."""
+    variants = dict.fromkeys(variant for given in specs for variant in _variants(given, aligned_only))
+    return [result for spec in variants for result in Portfolio(known, spec).results]
 
 
 def _variants(spec: Spec, aligned_only: bool) -> Iterator[Spec]:
@@ -44,13 +28,6 @@ def _variants(spec: Spec, aligned_only: bool) -> Iterator[Spec]:
         yield variant
         if not aligned_only:
             yield replace(variant, aligned=False)
-
-
-def _standard_shapes(spec: Spec) -> list[Shape]:
-    if spec.batch_invariant:
-        return [SHORT_SHAPE, LONG_SHAPE]
-    counts = QUERIES_EACH if spec.aligned and not spec.decode else QUERIES_EACH[:1]
-    return [Shape(max(TOKENS // each, 1), max(TOKENS, each), KV_CAPACITY, each) for each in counts]
 
 
 def bundle_programs(results: Sequence[Result], splits: Sequence[Mapping[str, Any]] = ()) -> list[Program]:

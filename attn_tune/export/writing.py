@@ -33,7 +33,7 @@ def export(
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; the output must be a folder")
     device, compiler = known.device, find_compiler() if form == "library" else []
-    results = bundle_table(specs, known, fingerprint(device.target), aligned_only=device.target == "llvm")
+    results = bundle_table(specs, known, aligned_only=device.target == "llvm")
     programs, document = bundle_programs(results, splits), results_document(device, results)
     if form == "json":
         return _write(folder, {TABLE: _encoded(document)})

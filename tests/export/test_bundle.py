@@ -63,7 +63,7 @@ def test_it_appends_and_merges(bundle):
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="linking needs a C compiler")
 def test_it_holds_every_launch_of_a_call(tmp_path, monkeypatch):
-    monkeypatch.setattr("attn_tune.export.contents.QUERIES_EACH", (1,))
+    monkeypatch.setattr("attn_tune.runtime.portfolio.QUERIES_EACH", (1,))
     shared = workload((1, 300), (1, 41), name="shared", shared_prefix=32)
     invariant = workload((1, 300), (40, 60), name="invariant", causal=True, batch_invariant=True)
     cli("export", "--target", "cpu", "--workloads", workload_file(tmp_path, shared, invariant), "-o", tmp_path)

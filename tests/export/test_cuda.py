@@ -6,7 +6,6 @@ import subprocess
 import pytest
 from runtime.examples import DECODE, GPU, cli, default, plant, python, workload_file
 
-from attn_tune.export import contents
 from attn_tune.store.cache import KernelCache
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="linking needs a C compiler")
@@ -39,7 +38,7 @@ LOAD_WITHOUT_A_GPU = """
 
 @pytest.fixture(autouse=True)
 def few_kernels(monkeypatch):
-    monkeypatch.setattr(contents, "QUERIES_EACH", (1,))
+    monkeypatch.setattr("attn_tune.runtime.portfolio.QUERIES_EACH", (1,))
 
 
 def test_a_library_is_built_without_a_gpu_and_finds_its_kernels(tmp_path):
