@@ -11,6 +11,7 @@ from attn_tune.errors import InputError
 from attn_tune.integrations.torch.calls import attention
 
 WIDTH_STEP = 8
+HINT_BITS = 4  # the leading bits of a length that choose a kernel
 
 
 def refuse_dropout(name: str, probability: float) -> None:
@@ -29,12 +30,14 @@ def attend_heads_first(
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    (batch, q_len, heads, head_dim), v_dim = q.shape, v.shape[3]
+    (batch, q_len, heads, head_dim), (_, kv_len, _, v_dim) = q.shape, v.shape
+    if not torch.compiler.is_compiling() and type(kv_len) is int:  # a growing cache then seldom needs a new plan
+        options["max_kv_len"] = kv_len & -1 << max(kv_len.bit_length() - HINT_BITS, 0)
     if head_dim % WIDTH_STEP == 0 and v_dim % WIDTH_STEP == 0:
         out = q.new_empty((batch, heads, q_len, v_dim)).transpose(1, 2) if by_head and q_len > 1 else None
         return attention(q, k, v, out=out, **options)
     if options.get("scale") is None:
-        options = {**options, "scale": head_dim**-0.5}
+        options["scale"] = head_dim**-0.5
     q, k, v = pad(q, (0, -head_dim % WIDTH_STEP)), pad(k, (0, -head_dim % WIDTH_STEP)), pad(v, (0, -v_dim % WIDTH_STEP))
     return attention(q, k, v, **options)[..., :v_dim].contiguous()
 
