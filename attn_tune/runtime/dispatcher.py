@@ -35,6 +35,10 @@ BUNDLE_VARIABLE = "ATTN_TUNE_BUNDLE"
 MAX_PLANS = 4096
 _ATTENTION: dict[str, Planner] = {layout: partial(plan_attention, layout) for layout in LAYOUTS}
 GIVEN = {layout: (*names, *["q_indptr"] * (layout == "paged"), "out") for layout, names in POSITIONAL.items()}
+# The options that are always tensors. A shortcut takes them by position.
+_ARRAYS = frozenset(
+    ("kv_starts", "kv_ends", "sinks", "alibi_slopes", "mask", "mask_lens", "q_positions", "kv_offsets", "page_indptr")
+)
 _PLAIN = (bool, int, float, str, Rope, np.generic, Number)
 _is_plain: Callable[[type], bool] = cache(lambda kind: issubclass(kind, _PLAIN))
 _form_of = attrgetter("__class__", "dtype", "shape")
@@ -102,26 +106,24 @@ class Dispatcher:
         options["kv_layout"] = kv_layout  # type: ignore[typeddict-unknown-key]
         return self._attend("paged", (q, k_pages, v_pages, page_table, kv_lens, q_indptr, out), page_table, options)
 
-    def _attend(self, layout: str, given: tuple[Tensor, ...], sizing: Tensor, options: Mapping[str, Any]) -> Any:
+    def _attend(self, layout: str, given: tuple[Tensor, ...], sizing: Tensor, options: Any) -> Any:
         """Tries a shortcut. Its key holds only what chooses a kernel, since that kernel checks the rest."""
-        q, k = given[0], given[1]
+        q, k, names = given[0], given[1], GIVEN[layout]
+        if not _ARRAYS.isdisjoint(options):
+            arrays = (*filter(_ARRAYS.__contains__, options),)
+            names, given = names + arrays, (*given, *map(options.pop, arrays))
         try:
-            key = (
-                layout,
-                q.shape,
-                q.dtype,
-                q.device,
-                k.shape,
-                k.dtype,
-                sizing.shape,
-                *map(type, given),
-                *options.items(),
-            )
+            sizes = k.shape, sizing.shape
+            if layout == "dense" and (hint := options.get("max_kv_len")):  # a cache may grow past it with no new plan
+                _, kv_len, kv_heads, head_dim = k.shape
+                sizes = min(kv_len, hint), (kv_heads, head_dim, sizing.shape[-1])
+            mask = "mask" in names and getattr(given[names.index("mask")], "dtype", None)
+            key = names, q.shape, q.dtype, q.device, k.dtype, sizes, mask, *map(type, given), *options.items()
             if shortcut := self._shortcuts.get(key):
                 return shortcut(given)
         except (AttributeError, TypeError, ValueError, RuntimeError, BufferError):  # the long way says what is wrong
             key = None
-        names, required = GIVEN[layout], len(POSITIONAL[layout])
+        required = len(POSITIONAL[layout])
         tensors = dict(zip(names[:required], given, strict=False))
         plan, stream = self._plan(
             _ATTENTION[layout], tensors, dict(zip(names[required:], given[required:], strict=True), **options)
