@@ -87,9 +87,14 @@ template <class... Words> void ptx_st_relaxed_gpu_global_v2_u32(const void* addr
   const uint words[] = {given...};
   poke(address, words, sizeof...(given));
 }
+#define ptx_st_relaxed_gpu_global_u32 ptx_st_relaxed_gpu_global_v2_u32
 #define ptx_st_relaxed_gpu_global_v4_u32 ptx_st_relaxed_gpu_global_v2_u32
 void ptx_cp_async_cg_shared_global(uint target, const void* source, uint size, uint source_size);
 #define ptx_cp_async_cg_shared_global_L2_128B ptx_cp_async_cg_shared_global
+inline void ptx_cp_async_cg_shared_global_L2_cache_hint_L2_128B(uint target, const void* source, uint size,
+                                                                uint source_size, uint64_t) {
+  ptx_cp_async_cg_shared_global(target, source, size, source_size);
+}
 void ptx_cp_async_commit_group();
 void ptx_cp_async_wait_group(uint still_pending);
 

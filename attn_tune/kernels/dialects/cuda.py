@@ -54,7 +54,8 @@ def peek(memory: Memory, offset: Expr, words: list[Expr]) -> None:
 
 
 def poke(memory: Memory, offset: Expr, words: list[Expr]) -> None:
-    ptx(f"st.relaxed.gpu.global.v{len(words)}.u32", memory.address(offset), *words)
+    vector = f".v{len(words)}" if len(words) > 1 else ""
+    ptx(f"st.relaxed.gpu.global{vector}.u32", memory.address(offset), *words)
 
 
 def shuffle_xor(value: Expr, mask: Expr) -> Expr:
@@ -196,12 +197,11 @@ class CudaDialect(Dialect):
                 _in_words(offset, size) + word, words.vector(word, per_store), aligned=True
             )
 
-    def publish(self, memory: Memory, offset: Expr, values: Floats) -> None:
-        poke(
-            memory,
-            offset,
-            [let("word", minimum(bits_as(as_expr(x), "uint32"), cast(EMPTY - 1, "uint32"))) for x in values],
-        )
+    def pack_words(self, values: Floats, dtype: str) -> list[Expr]:
+        """None of them is EMPTY: rounding to 16 bits gives another NaN."""
+        count = 4 // item_bytes(dtype)
+        words = [self.pack(values[first:][:count], dtype) for first in range(0, len(values), count)]
+        return [let("word", minimum(word, cast(EMPTY - 1, "uint32")) if count == 1 else word) for word in words]
 
     def pack(self, values: Floats, dtype: str) -> Expr:
         """One 32-bit word."""

@@ -29,7 +29,9 @@ from attn_tune.kernels.mma.rules import MmaTiling
 from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.block import Staging, Sums, block_launch
 from attn_tune.kernels.pieces.copies import await_copies, commit_copies, copy_queries
+from attn_tune.kernels.pieces.fragment_output import store_fragment_row
 from attn_tune.kernels.pieces.fragments import FragmentRows
+from attn_tune.kernels.pieces.output import poisoned
 from attn_tune.kernels.pieces.rope import TileRows
 from attn_tune.kernels.pieces.tile import Tile
 from attn_tune.problem.dtypes import FP8
@@ -110,12 +112,12 @@ def _attend(
             seat.sync_team()
         warp.add_keys(first_key, current)
         oldest.value = select(current == ahead, 0, current + 1)
-    return Sums(loader.bad.value, warp.stage)
+    return Sums(loader.bad.value, warp.stage, warp.store if tiling.teams == 1 else None)
 
 
 class _Warp:
     def __init__(self, seat: Seat, tile: Tile, dialect: CudaDialect) -> None:
-        self._seat, self._tile, self._tiling = seat, tile, seat.tiling
+        self._seat, self._tile, self._tiling, self._dialect = seat, tile, seat.tiling, dialect
         self._products = PRODUCTS.get(seat.tiling.spec.kv_dtype, Products)(seat, dialect)
         self._rows = FragmentRows(
             tile, dialect, seat.lane, seat.first_row, seat.tiling.warp_rows, seat.tiling.most_rows
@@ -128,6 +130,15 @@ class _Warp:
             scores = self._products.scores(slot)
             self._rows.weigh(scores, first_key, lambda where, factor: self._products.scale_sums(*where, factor))
             self._products.add_values(scores, slot)
+
+    def store(self, bad: Expr) -> None:
+        seat, tile, tiling = self._seat, self._tile, self._tiling
+        columns = seat.first_column, tiling.spec.v_dim - tiling.warp_dims * (tiling.dim_warps - 1)
+        with when(tiling.row_warps == 1 or seat.first_row < tile.rows):
+            for where in self._rows.halves:
+                weights = self._rows.top[where], poisoned(tile.access, self._rows.total(where), bad)
+                row, runs = let("row", self._rows.number(where)), [x for _, x in self._products.row_sums(*where)]
+                store_fragment_row(tile, self._dialect, seat.lane, row, weights, columns, runs)
 
     def stage(self, staging: Staging) -> None:
         seat, tiling = self._seat, self._tiling

@@ -5,6 +5,7 @@ enough, since 0 x NaN is NaN.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from attn_tune.kernels.dialects.cuda import WARP, CudaDialect
 from attn_tune.kernels.emit import (
@@ -19,7 +20,7 @@ from attn_tune.kernels.emit import (
     stride_loop,
 )
 from attn_tune.kernels.mma.layout import Seat
-from attn_tune.kernels.pieces.copies import LINE_CHUNKS, copy_row, swizzled
+from attn_tune.kernels.pieces.copies import LINE_CHUNKS, copy_row, key_policy, swizzled
 from attn_tune.kernels.pieces.rope import Rotator
 from attn_tune.kernels.pieces.tile import Tile
 
@@ -37,6 +38,7 @@ class KeyLoader:
         self._first_row = let("copy_row", seat.team_warp * self._warp_rows + divide(seat.lane, LINE_CHUNKS))
         run = tile.access.keys.run_length(self._warp_rows)
         self._rows_per_entry = run if run % ROWS_AT_ONCE == 0 else ROWS_AT_ONCE
+        self._copy_row = partial(copy_row, seat.lane, policy=key_policy(tile))
         self.bad = Cell("bad", False)
 
     def look_up(self, first_key: Expr, wanted: Expr) -> list[list[Expr]]:
@@ -59,11 +61,11 @@ class KeyLoader:
                     for start, memory in ((k, tile.access.k), (v, tile.access.v))
                 )
                 wanted = all_of(seen, negate(bad))
-                target = seat.shared_base + seat.k_tile(slot) + swizzled(row, chunk, tiling.k_row_bytes)
-                copy_row(seat.lane, tile.access.k, k_row, wanted, (spec.head_dim, tiling.score_dims), target)
+                target = swizzled(row, chunk, tiling.k_row_bytes, seat.shared_base + seat.k_tile(slot))
+                self._copy_row(tile.access.k, k_row, wanted, (spec.head_dim, tiling.score_dims), target)
                 if not spec.v_in_k:  # columns past v_dim may hold anything: they are never stored
-                    target = seat.shared_base + seat.v_tile(slot) + swizzled(row, chunk, tiling.v_row_bytes)
-                    copy_row(seat.lane, tile.access.v, v_row, wanted, (spec.v_dim, spec.v_dim), target)
+                    target = swizzled(row, chunk, tiling.v_row_bytes, seat.shared_base + seat.v_tile(slot))
+                    self._copy_row(tile.access.v, v_row, wanted, (spec.v_dim, spec.v_dim), target)
 
 
 def rotate_rows(

@@ -10,8 +10,8 @@ from attn_tune.kernels.gpu_rules import MAILBOX_BYTES, GpuTiling
 from attn_tune.kernels.memory import Memory
 from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.division import Budget
-from attn_tune.kernels.pieces.output import fill_padding, poisoned
-from attn_tune.kernels.pieces.partials import Partials
+from attn_tune.kernels.pieces.output import fill_padding, poisoned, store_row
+from attn_tune.kernels.pieces.parcels import Parcels
 from attn_tune.kernels.pieces.rendezvous import Rendezvous
 from attn_tune.kernels.pieces.schedule import Schedule, block_count
 from attn_tune.kernels.pieces.softmax import State, combine
@@ -52,6 +52,20 @@ class Staging:
             states = [combine(self.dialect, states + [self._load(team, row, column) for team in teams])]
         return states[0]
 
+    def store(self, tile: Tile, place: Place, bad: Expr) -> None:
+        """To the output when the tile is whole, else to this partition's slot."""
+        access, dialect, parts = tile.access, self.dialect, self.tiling.spec.v_dim // self.dialect.columns
+        counts = tile.rows * parts, self.tiling.most_rows * parts
+        for part in shared_out("part", place.thread, place.threads, *counts, 4 if self.tiling.teams == 1 else 2):
+            row, column = let("row", divide(part, parts)), let("column", remainder(part, parts) * dialect.columns)
+            state = self.joined(row, column)
+            state = replace(state, total=poisoned(access, state.total, bad))
+            with when(tile.partition.count == 1):
+                store_row(tile, dialect, row, column, state)
+            if access.split:
+                with when(tile.partition.count > 1):
+                    Parcels(tile, dialect).send(row, column, state)
+
 
 @dataclass(frozen=True)
 class Sums:
@@ -59,6 +73,7 @@ class Sums:
 
     bad: Expr  # whether this thread met a bad page-table entry
     stage: Callable[[Staging], None]
+    store: Callable[[Expr], None] | None = None  # a lone team may store its rows itself, given whether they are bad
 
 
 # A family's loop over keys. It calls the last argument once its first loads are on their way.
@@ -84,19 +99,18 @@ def block_launch(access: Access, tiling: GpuTiling, dialect: CudaDialect, attend
 
         tickets = Tickets(access.split, place, broadcast)
         with schedule.tiles(tickets) as tile:
-            rendezvous = Rendezvous(tile, dialect, place.thread, place.threads)
-            sums = attend(tile, place, shared, rendezvous.start)
+            rendezvous = Rendezvous(tile, dialect, place.thread, place.threads, tiling.most_rows)
+            rendezvous.start()
+            sums = attend(tile, place, shared, rendezvous.mark)
             rendezvous.finish()
             tickets.draw(schedule.more)
             bad = let("bad", any_of(sync_block_any(sums.bad), tile.bad))
-            sums.stage(staging)
-            sync_block()
-            partials, parts = Partials(tile, dialect), access.spec.v_dim // dialect.columns
-            counts = tile.rows * parts, tiling.most_rows * parts
-            for part in shared_out("part", place.thread, place.threads, *counts, 4 if tiling.teams == 1 else 2):
-                row, column = let("row", divide(part, parts)), let("column", remainder(part, parts) * dialect.columns)
-                state = staging.joined(row, column)
-                partials.store(row, column, replace(state, total=poisoned(access, state.total, bad)))
+            if sums.store:
+                sums.store(bad)
+            else:
+                sums.stage(staging)
+                sync_block()
+                staging.store(tile, place, bad)
             rendezvous.merge(schedule.more, mailbox, sync_block)
         fill_padding(access, dialect, place, schedule.broken)
 

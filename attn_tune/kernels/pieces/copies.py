@@ -11,12 +11,21 @@ from attn_tune.kernels.memory import Memory
 from attn_tune.kernels.pieces.tile import Tile
 from attn_tune.problem.dtypes import item_bytes
 
+EVICT_NORMAL, EVICT_FIRST = 0x10 << 56, 0x12F << 52  # what createpolicy gives
 CHUNK_BYTES = 16
 LINE_CHUNKS = LINE_BYTES // CHUNK_BYTES
 
 
-def swizzled(row: Expr, chunk: Expr, row_bytes: int) -> Expr:
-    return row * row_bytes + (chunk ^ (row & LINE_CHUNKS - 1)) * CHUNK_BYTES
+def swizzled(row: Expr, chunk: Expr, row_bytes: int, start: Expr = 0) -> Expr:
+    """`start` is on a line. The xor comes last, so that ptxas cannot keep a uniform part of the sum in a register of
+    its own: given a cache policy too, versions before 13.4 then emit an illegal cp.async."""
+    return start + row * row_bytes + chunk * CHUNK_BYTES ^ (row & LINE_CHUNKS - 1) * CHUNK_BYTES
+
+
+def key_policy(tile: Tile) -> Expr:
+    """Keys that no other tile wants leave L2 first, so that they do not push out indices, queries, scratch and code."""
+    alone = tile.rows == tile.queries.length * tile.access.spec.group
+    return let("policy", select(alone, cast(EVICT_FIRST, "uint64"), cast(EVICT_NORMAL, "uint64")))
 
 
 def commit_copies() -> None:
@@ -35,6 +44,7 @@ def copy_row(
     widths: tuple[int, int],
     target: Expr,
     line_step: int = LINE_BYTES,
+    policy: Expr = None,
 ) -> None:
     """This lane's chunks of one row, which is padded with zeros from the first of `widths` to the second."""
     per_chunk, chunk = CHUNK_BYTES // item_bytes(source.dtype), lane & LINE_CHUNKS - 1
@@ -43,7 +53,8 @@ def copy_row(
     for line, start in enumerate(range(0, padded, LINE_CHUNKS)):
         size = select(all_of(wanted, start + LINE_CHUNKS <= chunks or start + chunk < chunks), CHUNK_BYTES, 0)
         operands = cast(target + line * line_step, "uint32"), source.address(first + start * per_chunk)
-        ptx("cp.async.cg.shared.global.L2::128B", *operands, CHUNK_BYTES, cast(size, "uint32"))
+        hint, policies = ("", ()) if policy is None else (".L2::cache_hint", (policy,))
+        ptx(f"cp.async.cg.shared.global{hint}.L2::128B", *operands, CHUNK_BYTES, cast(size, "uint32"), *policies)
 
 
 def copy_queries(

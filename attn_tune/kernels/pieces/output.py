@@ -24,9 +24,13 @@ from attn_tune.kernels.pieces.softmax import State, base_of, combine
 from attn_tune.kernels.pieces.tile import Tile
 
 
+def _inverse(total: Expr) -> Expr:
+    return let("factor", select(total == 0.0, 0.0, 1.0 / total))
+
+
 def normalized(state: State) -> Floats:
     """Zeros for a row that saw no key."""
-    factor = let("factor", select(state.total == 0.0, 0.0, 1.0 / state.total))
+    factor = _inverse(state.total)
     return [value * factor for value in state.sums]
 
 
@@ -70,6 +74,11 @@ class RowEnd:
     def of(cls, tile: Tile, dialect: Dialect, row: Expr, top: Expr, total: Expr) -> "RowEnd":
         scale = tile.access.v_scale.at(tile.sequence, tile.kv_head)
         return cls(tile.access, dialect, tile.row(row).index, top, total, scale)
+
+    def leave_open(self, final: Expr, total: Expr) -> None:
+        """Unless `final`, values are only divided by the `total`, and whoever merges them finishes the row."""
+        self._own = let("factor", select(final, self._own, _inverse(total)))
+        self._earlier = let("factor", select(final, self._earlier, 0.0))
 
     def values(self, column: Expr, sums: Floats) -> Floats:
         access, values = self._access, [value * self._own for value in sums]

@@ -7,27 +7,25 @@ other warpgroups' products. For a wide head a second one holds the other half of
 from collections.abc import Callable
 from functools import partial
 
-from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, ptx, shuffle_xor
+from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, ptx
 from attn_tune.kernels.emit import (
     Cell,
     Expr,
     Local,
-    all_of,
     any_of,
     cast,
     divide,
     let,
     loop,
-    minimum,
     remainder,
     select,
     when,
 )
 from attn_tune.kernels.gpu_rules import LINE_BYTES
 from attn_tune.kernels.pieces.copies import CHUNK_BYTES
+from attn_tune.kernels.pieces.fragment_output import store_fragment_row
 from attn_tune.kernels.pieces.fragments import FragmentRows, Half
-from attn_tune.kernels.pieces.output import RowEnd, poisoned
-from attn_tune.kernels.pieces.partials import Partials
+from attn_tune.kernels.pieces.output import poisoned
 from attn_tune.kernels.pieces.rendezvous import Rendezvous
 from attn_tune.kernels.pieces.tile import Tile
 from attn_tune.kernels.wgmma.orders import Order, Orders
@@ -36,7 +34,6 @@ from attn_tune.kernels.wgmma.rings import Cursor, Rings
 from attn_tune.kernels.wgmma.rules import GROUP_ROWS, GROUP_THREADS, PANEL, WgmmaTiling
 
 TURN_BARRIERS, MERGE_BARRIER = 1, 4
-MERGE_TURNS = 3  # at once. Tiles are large, and the registers of the sums are free by then
 HALVES: list[Half] = [(0, 0), (0, 1)]
 
 
@@ -54,7 +51,7 @@ class Warpgroup:
         self._v = Cursor(rings.v, fills=False)
         self._first_column = 0
 
-    def _sum_tile(self, order: Order, products: Products) -> list[Expr]:
+    def _sum_tile(self, order: Order, products: Products, under_way: Callable[[], None]) -> list[Expr]:
         """The top and the total of this lane's first row, then of its second."""
         raise NotImplementedError
 
@@ -62,9 +59,9 @@ class Warpgroup:
         threads = GROUP_THREADS * self._tiling.groups
         with orders.taken() as order:
             tile, products = order.tile, Products(self._tiling)
-            rendezvous = Rendezvous(tile, self._dialect, self._thread, threads, MERGE_TURNS)
+            rendezvous = Rendezvous(tile, self._dialect, self._thread, threads, self._tiling.tile_rows)
             rendezvous.start()
-            weights = self._sum_tile(order, products)
+            weights = self._sum_tile(order, products, rendezvous.mark)
             rendezvous.finish()
             with when(self._first_row < tile.rows):
                 self._store(tile, products, weights)
@@ -79,48 +76,11 @@ class Warpgroup:
         self._v.pass_on(self._lane == 0)
 
     def _store(self, tile: Tile, products: Products, weights: list[Expr]) -> None:
-        rows = [
-            (where, let("row", self._first_row + 8 * where[1] + (self._lane >> 2)), *weights[2 * where[1] :][:2])
-            for where in HALVES
-        ]
-        with when(tile.partition.count == 1):
-            for where, row, top, total in rows:
-                self._store_output(
-                    tile,
-                    RowEnd.of(tile, self._dialect, row, top, total),
-                    row < tile.rows,
-                    partial(products.row_sums, where),
-                )
-        if tile.access.split:
-            with when(tile.partition.count > 1):
-                for where, row, top, total in rows:
-                    with when(row < tile.rows):
-                        self._publish(tile, row, top, total, partial(products.row_sums, where))
-
-    def _publish(self, tile: Tile, row: Expr, top: Expr, total: Expr, sums: Callable[[int], list[Expr]]) -> None:
-        """The four lanes of a row store whole sectors: the sums of 8 columns, or the weights of 16."""
-        partials, quarter, v_dim = Partials(tile, self._dialect), self._lane & 3, tile.access.spec.v_dim
-        for part in range(min(self._tiling.group_dims, v_dim - self._first_column) // 8):
-            column = self._first_column + 8 * part
-            partials.publish_sums(row, column + 2 * quarter, sums(part))
-            if part % 2 == 0:
-                with when(column + 16 <= v_dim or quarter < 2):
-                    partials.publish_weights(row, column + 4 * quarter, top, total)
-
-    def _store_output(self, tile: Tile, end: RowEnd, real: Expr, sums: Callable[[int], list[Expr]]) -> None:
-        """Neighbouring lanes swap a pair of columns, so that the four lanes of a row fill whole 32-byte sectors."""
-        spec, words, odd = tile.access.spec, tile.access.out.viewed_as("uint32"), let("odd", (self._lane & 1) == 1)
-        own = let("own_words", (end.start >> 1) + (self._lane & 1) * 4 + (self._lane & 2))
-        for part in range(0, min(self._tiling.group_dims, spec.v_dim - self._first_column), 16):
-            column, pairs = self._first_column + part, []
-            for i in (0, 1):
-                source = minimum(column + 8 * i, spec.v_dim - 8) + 2 * (self._lane & 3)
-                pairs.append(let("pair", self._dialect.pack(end.values(source, sums(part // 8 + i)), spec.dtype)))
-            other, swapped = shuffle_xor(select(odd, pairs[0], pairs[1]), 1), Local("swapped", 2, "uint32")
-            swapped[0], swapped[1] = select(odd, other, pairs[0]), select(odd, pairs[1], other)
-            with when(all_of(real, column + 16 <= spec.v_dim or (self._lane & 1) == 0)):
-                words.store(own + column // 2, swapped.vector(0, 2), aligned=True)
-        end.store_lse(all_of(real, (self._lane & 3) == 0, self._first_column == 0))
+        width = min(self._tiling.group_dims, tile.access.spec.v_dim - self._first_column)
+        for where, *own in zip(HALVES, weights[::2], weights[1::2], strict=True):
+            row = let("row", self._first_row + 8 * where[1] + (self._lane >> 2))
+            runs = [products.row_sums(where, part) for part in range(width // 8)]
+            store_fragment_row(tile, self._dialect, self._lane, row, tuple(own), (self._first_column, width), runs)
 
     def _relay_offset(self, cursor: Cursor, quad: int) -> Expr:
         return (cursor.offset + (quad * GROUP_THREADS + remainder(self._thread, GROUP_THREADS)) * CHUNK_BYTES) >> 2
@@ -159,19 +119,21 @@ class Scoring(Warpgroup):
         with when(is_last):
             self._q.pass_on(self._lane == 0)
 
-    def _sum_tile(self, order: Order, products: Products) -> list[Expr]:
+    def _sum_tile(self, order: Order, products: Products, under_way: Callable[[], None]) -> list[Expr]:
         tiling, tile = self._tiling, order.tile
         rows = FragmentRows(tile, self._dialect, self._lane, self._first_row, 16, 16)
         steps, first, end = tile.steps(tiling.keys)
         self._q.wait()
         with when(first == end):
             self._q.pass_on(self._lane == 0)
+            under_way()
         with when(first < end):
             self._k.wait()
             self._start_scores(products)
             self._finish_scores(products, 0, end - first == 1)
             rows.weigh(products.scores, steps.first_key(end - 1), lambda *_: None)
             self._pass_weights(products, [1.0, 1.0])
+            under_way()
             with loop("turn", let("turns", end - first - 1), unroll=1) as turn:
                 step = let("step", end - 2 - turn)
                 self._step(products, rows, steps.first_key(step), step == first)
@@ -244,7 +206,7 @@ class Following(Warpgroup):
         self._relay.pass_on()
         return floats
 
-    def _sum_tile(self, order: Order, products: Products) -> list[Expr]:
+    def _sum_tile(self, order: Order, products: Products, under_way: Callable[[], None]) -> list[Expr]:
         _, first, end = order.tile.steps(self._tiling.keys)
         with loop("turn", let("turns", end - first), unroll=1):
             factors = self._receive(products.weights)[:2]
