@@ -72,9 +72,9 @@ inline void ptx_prefetch_global_L2(const void*) {}
 void ptx_bar_sync(uint barrier, uint threads);
 void ptx_bar_arrive(uint barrier, uint threads);
 void ptx_atom_relaxed_gpu_global_add_u32(uint& old, const void* address, uint amount);
-void ptx_atom_relaxed_gpu_global_cas_b32(uint& old, const void* address, uint expected, uint wanted);
 void peek(uint* words, uint count, const void* address);
 void poke(const void* address, const uint* words, uint count);
+inline void ptx_ld_relaxed_gpu_global_u32(uint& a, const void* address) { peek(&a, 1, address); }
 inline void ptx_ld_relaxed_gpu_global_v2_u32(uint& a, uint& b, const void* address) {
   uint words[2];
   peek(words, 2, address), a = words[0], b = words[1];

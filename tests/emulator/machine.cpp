@@ -266,15 +266,6 @@ void ptx_atom_relaxed_gpu_global_add_u32(uint& old, const void* address, uint am
   yield();
 }
 
-void ptx_atom_relaxed_gpu_global_cas_b32(uint& old, const void* address, uint expected, uint wanted) {
-  check_access(address, 4, 4);
-  yield();
-  uint& word = *static_cast<uint*>(const_cast<void*>(address));
-  old = word;
-  if (old == expected) word = wanted;
-  yield();
-}
-
 // A thread that reads the same place again with no store between sleeps until the next one, so a wait that could
 // never end is found as a deadlock.
 void peek(uint* words, uint count, const void* address) {

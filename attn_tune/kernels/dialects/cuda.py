@@ -48,14 +48,17 @@ def _all_lanes() -> Expr:
     return T.uint32(0xFFFFFFFF)
 
 
+def _word_type(words: list[Expr]) -> str:
+    return "u32" if len(words) == 1 else f"v{len(words)}.u32"
+
+
 def peek(memory: Memory, offset: Expr, words: list[Expr]) -> None:
-    """Loads two or four words that another block may be storing, into variables."""
-    ptx(f"ld.relaxed.gpu.global.v{len(words)}.u32", *words, memory.address(offset))
+    """Loads up to four words that another block may be storing, into variables."""
+    ptx(f"ld.relaxed.gpu.global.{_word_type(words)}", *words, memory.address(offset))
 
 
 def poke(memory: Memory, offset: Expr, words: list[Expr]) -> None:
-    vector = f".v{len(words)}" if len(words) > 1 else ""
-    ptx(f"st.relaxed.gpu.global{vector}.u32", memory.address(offset), *words)
+    ptx(f"st.relaxed.gpu.global.{_word_type(words)}", memory.address(offset), *words)
 
 
 def shuffle_xor(value: Expr, mask: Expr) -> Expr:

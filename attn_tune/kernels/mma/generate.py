@@ -67,7 +67,6 @@ def _attend(
     for slot in range(ahead):
         copy(first + slot * tiling.teams, early[slot], slot)
     upcoming = [[Cell("entry", word) for word in entry] for entry in early[ahead]]
-    under_way()
     await_copies(ahead)
     sync_block()
     if reader.rotator:
@@ -110,6 +109,8 @@ def _attend(
                 lambda row: reader.key_position(first_key + row),
             )
             seat.sync_team()
+        with when(step == first):
+            under_way()
         warp.add_keys(first_key, current)
         oldest.value = select(current == ahead, 0, current + 1)
     return Sums(loader.bad.value, warp.stage, warp.store if tiling.teams == 1 else None)

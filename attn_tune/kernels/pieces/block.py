@@ -76,7 +76,7 @@ class Sums:
     store: Callable[[Expr], None] | None = None  # a lone team may store its rows itself, given whether they are bad
 
 
-# A family's loop over keys. It calls the last argument once its first loads are on their way.
+# A family's loop over keys. It may call the last argument, best when its first keys have arrived.
 Attend = Callable[[Tile, Place, Memory, Callable[[], None]], Sums]
 
 
@@ -101,8 +101,8 @@ def block_launch(access: Access, tiling: GpuTiling, dialect: CudaDialect, attend
         with schedule.tiles(tickets) as tile:
             rendezvous = Rendezvous(tile, dialect, place.thread, place.threads, tiling.most_rows)
             rendezvous.start()
-            sums = attend(tile, place, shared, rendezvous.mark)
-            rendezvous.finish()
+            sums = attend(tile, place, shared, rendezvous.glance)
+            rendezvous.finish(schedule.more)
             tickets.draw(schedule.more)
             bad = let("bad", any_of(sync_block_any(sums.bad), tile.bad))
             if sums.store:
@@ -111,7 +111,7 @@ def block_launch(access: Access, tiling: GpuTiling, dialect: CudaDialect, attend
                 sums.stage(staging)
                 sync_block()
                 staging.store(tile, place, bad)
-            rendezvous.merge(schedule.more, mailbox, sync_block)
+            rendezvous.merge(mailbox, sync_block)
         fill_padding(access, dialect, place, schedule.broken)
 
     return Launch(blocks, tiling.block_threads, body, access.tables, tiling.resident)

@@ -76,8 +76,6 @@ def _gathered(runs: list[list[Expr]], lane: Expr) -> list[Expr]:
         for low in (i for i in range(len(runs)) if not i & bit):
             pairs = list(zip(runs[low], runs[low | bit], strict=True))
             others = [shuffle_xor(select(upper, *pair), bit) for pair in pairs]
-            runs[low] = [let("word", select(upper, other, x)) for other, (x, _) in zip(others, pairs, strict=True)]
-            runs[low | bit] = [
-                let("word", select(upper, x, other)) for other, (_, x) in zip(others, pairs, strict=True)
-            ]
+            kept = [(select(upper, z, x), select(upper, y, z)) for z, (x, y) in zip(others, pairs, strict=True)]
+            runs[low], runs[low | bit] = ([let("word", pair[side]) for pair in kept] for side in (0, 1))
     return [word for run in runs for word in run]

@@ -61,11 +61,11 @@ class Warpgroup:
             tile, products = order.tile, Products(self._tiling)
             rendezvous = Rendezvous(tile, self._dialect, self._thread, threads, self._tiling.tile_rows)
             rendezvous.start()
-            weights = self._sum_tile(order, products, rendezvous.mark)
-            rendezvous.finish()
+            weights = self._sum_tile(order, products, rendezvous.glance)
+            rendezvous.finish(order.work_waits)
             with when(self._first_row < tile.rows):
                 self._store(tile, products, weights)
-            rendezvous.merge(order.work_waits, order.words, partial(_barrier, "sync", MERGE_BARRIER, threads))
+            rendezvous.merge(order.words, partial(_barrier, "sync", MERGE_BARRIER, threads))
 
     def _start_sums(self, products: Products) -> None:
         self._v.wait()
@@ -126,7 +126,6 @@ class Scoring(Warpgroup):
         self._q.wait()
         with when(first == end):
             self._q.pass_on(self._lane == 0)
-            under_way()
         with when(first < end):
             self._k.wait()
             self._start_scores(products)
