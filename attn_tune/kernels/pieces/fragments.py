@@ -43,7 +43,13 @@ class FragmentRows:
         """A row's scores in this lane: the index of each, and how far its key is from the lane's first."""
         return [((where[0], part, 2 * where[1] + e), 8 * part + e) for part in range(scores.shape[1]) for e in (0, 1)]
 
-    def weigh(self, scores: Local, first_key: Expr, rescale: Callable[[Half, Expr], None]) -> None:
+    def weigh(
+        self,
+        scores: Local,
+        first_key: Expr,
+        rescale: Callable[[Half, Expr], None],
+        before_exponents: Callable[[], None] = lambda: None,
+    ) -> None:
         """Turns products into weights. If the rows' references move, `rescale` gets the factor for each row's sums."""
         indices = {where: [index for index, _ in self._elements(scores, where)] for where in self.halves}
         pending = self._score(scores, first_key)
@@ -60,6 +66,7 @@ class FragmentRows:
                     scores[index] *= pending
             if factor:
                 factor.value = 1.0
+        before_exponents()
         for where, own in indices.items():
             base = base_of(self.top[where])
             for index in own:

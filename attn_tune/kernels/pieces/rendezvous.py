@@ -55,13 +55,14 @@ class Rendezvous:
     def __init__(self, tile: Tile, dialect: CudaDialect, thread: Expr, threads: int, most_rows: int) -> None:
         self._tile, self._dialect, self._split = tile, dialect, tile.access.split
         self._thread, self._threads, self._most_rows = thread, threads, most_rows
-        self._speaks = all_of(tile.partition.count > 1, thread == 0)
+        self._speaks = all_of(tile.partition.count > 1, thread <= 0)
         self._seen, self._at_finish = Cell("seen", 0, "uint32"), Cell("at_finish", 0, "uint32")
         self._stays = Cell("stays", 0)
 
     def _add(self, amount: Expr) -> Expr:
+        """If ptxas saw that the address is the same in all lanes, it would share out the answer, and wait for it."""
         assert self._split is not None
-        counter = self._split.counters.address(self._tile.partition.first_slot)
+        counter = self._split.counters.address(self._tile.partition.first_slot + self._thread)
         return ptx_value("atom.relaxed.gpu.global.add.u32", "uint32", counter, cast(amount, "uint32"))
 
     def start(self) -> None:

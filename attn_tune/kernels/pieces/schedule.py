@@ -14,7 +14,6 @@ from attn_tune.kernels.emit import (
     Cell,
     Expr,
     all_of,
-    any_of,
     cast,
     clamp,
     divide,
@@ -32,6 +31,7 @@ from attn_tune.kernels.family import MAX_PARTITIONS_OF_TILE, Tiling
 from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.division import Budget, Division, Sequence, Survey, quotient
 from attn_tune.kernels.pieces.tile import Partition, Tile
+from attn_tune.kernels.pieces.uneven import Found, Uneven
 from attn_tune.problem.dtypes import item_bytes
 
 CACHED_BYTES = 24 * 2**20  # of keys and values, that stay in a GPU's L2 while tiles take turns on them
@@ -78,29 +78,17 @@ class Strides:
         pass
 
 
-class _Found:
-    """Where an item lies, once that is known."""
-
-    def __init__(self) -> None:
-        self.exists = Cell("exists", False)
-        self.sequence, self.number = Cell("sequence", 0), Cell("number", 0)  # its tile's, among the sequence's
-        self.partition, self.partitions, self.first_slot = Cell("partition", 0), Cell("partitions", 1), Cell("slot", 0)
-        self.items = Cell("items", 0)  # in the call, if the item does not exist
-
-
 class Schedule:
     def __init__(
         self, access: Access, tiling: Tiling, dialect: Dialect, place: Place, budget: Budget | None = None
     ) -> None:
-        self._access, self._dialect, self._place, self._tile_rows = access, dialect, place, tiling.tile_rows
-        self._lane = let("lane", remainder(place.thread, dialect.lanes))
-        self._survey = Survey.take(access, dialect, tiling.tile_rows, self._lane)
+        self._access, self._place, self._tile_rows = access, place, tiling.tile_rows
+        lane = let("lane", remainder(place.thread, dialect.lanes))
+        self._survey = Survey.take(access, dialect, tiling.tile_rows, lane)
         self._division = Division(access, self._survey, budget or Budget.of(access, place.blocks, self._survey.tiles))
         self.broken = self._survey.broken
         self._more = Cell("more", True)
-        # The search only moves forward, a lane per sequence: the first of those sequences, and what lies before it.
-        self._cursor = Cell("cursor", select(self.broken, access.queries.batch, 0))
-        self._items_before, self._slots_before = Cell("items_before", 0), Cell("slots_before", 0)
+        self._uneven = Uneven(access, dialect, tiling.tile_rows, self._survey, self._division, lane, place.blocks)
 
     @property
     def more(self) -> Expr:
@@ -112,12 +100,12 @@ class Schedule:
         item, going = Cell("item", self._place.block), Cell("going", True)
         even = all_of(self._division.even, negate(self.broken))
         with repeat_while(going.value):
-            found = _Found()
+            found = Found()
             if even is not False:
                 with when(even):
                     self._compute(item.value, found)
             with when(negate(even)):
-                self._search(item.value, found)
+                self._uneven.find(item.value, found, self._more)
             with when(negate(found.exists.value)):
                 dealer.ran_out(item.value, found.items.value)
             with when(found.exists.value):
@@ -125,7 +113,7 @@ class Schedule:
                 item.value = dealer.next_item(item.value, self.more)
             going.value = all_of(found.exists.value, self.more)
 
-    def _compute(self, item: Expr, found: _Found) -> None:
+    def _compute(self, item: Expr, found: Found) -> None:
         survey, partitions, heads = self._survey, self._division.even_partitions, self._access.spec.kv_heads
         found.items.value = survey.tiles * partitions
         found.exists.value, self._more.value = item < found.items.value, found.items.value > self._place.blocks
@@ -153,33 +141,7 @@ class Schedule:
         tile = quotient(within, count)
         return first + within - tile * count, tile
 
-    def _search(self, item: Expr, found: _Found) -> None:
-        dialect, lane, batch, cursor = self._dialect, self._lane, self._access.queries.batch, self._cursor
-        with repeat_while(all_of(negate(found.exists.value), cursor.value < batch)):
-            index = let("index", cursor.value + lane)
-            sequence = Sequence.read(self._access, self._tile_rows, let("index", minimum(index, batch - 1)))
-            partitions = self._division.partitions(sequence)
-            items = let("items", select(index < batch, sequence.tiles * self._access.spec.kv_heads * partitions, 0))
-            slots = let("slots", select(partitions > 1, items, 0))
-            items_through = let("items_through", self._items_before.value + dialect.lane_prefix(items, lane))
-            items_after = dialect.from_lane(items_through, dialect.lanes - 1)
-            self._more.value = any_of(batch > dialect.lanes, items_after > self._place.blocks)
-            found.exists.value = item < items_after
-            with when(negate(found.exists.value)):
-                cursor.value += dialect.lanes
-                self._items_before.value = items_after
-                self._slots_before.value += dialect.lane_sum(slots)
-            with when(found.exists.value):
-                owner = dialect.first_lane(item < items_through)
-                number = let("number", item - dialect.from_lane(items_through - items, owner))
-                count = found.partitions.value = dialect.from_lane(partitions, owner)
-                found.sequence.value, found.number.value = cursor.value + owner, divide(number, count)
-                found.partition.value = number - found.number.value * count
-                earlier = self._slots_before.value + dialect.lane_sum(select(lane < owner, slots, 0))
-                found.first_slot.value = earlier + found.number.value * count
-        found.items.value = self._items_before.value
-
-    def _tile(self, found: _Found) -> Tile:
+    def _tile(self, found: Found) -> Tile:
         index, number, kv_heads = let("sequence", found.sequence.value), found.number.value, self._access.spec.kv_heads
         sequence = Sequence.read(self._access, self._tile_rows, index)
         whole = is_constant(sequence.tiles) and sequence.tiles == 1

@@ -29,9 +29,9 @@ from attn_tune.kernels.pieces.output import poisoned
 from attn_tune.kernels.pieces.rendezvous import Rendezvous
 from attn_tune.kernels.pieces.tile import Tile
 from attn_tune.kernels.wgmma.orders import Order, Orders
-from attn_tune.kernels.wgmma.products import Products, finish
+from attn_tune.kernels.wgmma.products import Products, finish, pin
 from attn_tune.kernels.wgmma.rings import Cursor, Rings
-from attn_tune.kernels.wgmma.rules import GROUP_ROWS, GROUP_THREADS, PANEL, WgmmaTiling
+from attn_tune.kernels.wgmma.rules import EXPONENT_TURNS, GROUP_ROWS, GROUP_THREADS, PANEL, TENSOR_TURNS, WgmmaTiling
 
 TURN_BARRIERS, MERGE_BARRIER = 1, 4
 HALVES: list[Half] = [(0, 0), (0, 1)]
@@ -94,15 +94,15 @@ class Scoring(Warpgroup):
             Cursor(rings.k, fills=False),
             Cursor(rings.relay, fills=True),
         )
-        with when(tiling.ping_pong == 1 and self._group == tiling.groups - 1):
-            self._end_turn()
+        with when(tiling.ping_pong > 0 and self._group == tiling.groups - 1):
+            self._end_turn(tiling.ping_pong)
 
-    def _await_turn(self) -> None:
-        if self._tiling.ping_pong:
+    def _await_turn(self, unit: int) -> None:
+        if unit == self._tiling.ping_pong:
             _barrier("sync", TURN_BARRIERS + self._group, 2 * GROUP_THREADS)
 
-    def _end_turn(self) -> None:
-        if self._tiling.ping_pong:
+    def _end_turn(self, unit: int) -> None:
+        if unit == self._tiling.ping_pong:
             following = select(self._group == self._tiling.groups - 1, 0, self._group + 1)
             _barrier("arrive", TURN_BARRIERS + following, 2 * GROUP_THREADS)
 
@@ -154,16 +154,19 @@ class Scoring(Warpgroup):
             factors[where], moved.value = factor, True
 
         self._k.wait()
-        self._await_turn()
+        self._await_turn(TENSOR_TURNS)
         if overlap:
             self._start_scores(products)
         self._start_sums(products)
         if not overlap:
             self._finish_sums(products)
             self._start_scores(products)
-        self._end_turn()
+        self._end_turn(TENSOR_TURNS)
         self._finish_scores(products, overlap, is_last)
-        rows.weigh(products.scores, first_key, note)
+        rows.weigh(products.scores, first_key, note, partial(self._await_turn, EXPONENT_TURNS))
+        pin(products.scores)
+        self._rings.opened.wait()  # long over, but ptxas cannot hoist what follows across the loop in it
+        self._end_turn(EXPONENT_TURNS)
         if overlap:
             self._finish_sums(products)
         self._pass_weights(products, factors.elements())

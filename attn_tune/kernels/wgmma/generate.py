@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, fence_for_async_readers, ptx, shared_memory, sync_block
 from attn_tune.kernels.dialects.dialect import Launch, Place
-from attn_tune.kernels.emit import Expr, all_of, divide, either, let, remainder, when
+from attn_tune.kernels.emit import Cell, Expr, all_of, divide, either, let, remainder, when
 from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.division import Budget
 from attn_tune.kernels.pieces.output import fill_padding
@@ -18,7 +18,7 @@ from attn_tune.kernels.wgmma.compute import Following, Scoring
 from attn_tune.kernels.wgmma.loads import StepLoader, TensorMap, load_queries
 from attn_tune.kernels.wgmma.orders import Orders
 from attn_tune.kernels.wgmma.rings import GROUP_WARPS, QUERY_WARPS, Cursor, Rings
-from attn_tune.kernels.wgmma.rules import REGISTERS, WgmmaTiling
+from attn_tune.kernels.wgmma.rules import WgmmaTiling
 
 FIRST_QUERY_WARP = GROUP_WARPS - QUERY_WARPS
 
@@ -58,9 +58,12 @@ def generate(access: Access, tiling: WgmmaTiling, dialect: CudaDialect) -> list[
                 with orders.taken() as order:
                     values.load(order.tile)
         with when(warp >= FIRST_QUERY_WARP):
-            queries = Cursor(rings.q, fills=True)
+            queries, first = Cursor(rings.q, fills=True), Cell("first", True)
             with orders.taken() as order:
                 load_queries(tiling, order.tile, queries, let("thread", place.thread - FIRST_QUERY_WARP * WARP))
+                with when(first.value):
+                    rings.opened.open()
+                first.value = False
 
     def compute(rings: Rings, orders: Orders, warp: Expr, lane: Expr) -> None:
         if tiling.dim_groups == 1:
@@ -75,8 +78,11 @@ def generate(access: Access, tiling: WgmmaTiling, dialect: CudaDialect) -> list[
         rings, lane = Rings.of(tiling, shared_memory(tiling.shared_bytes)), let("lane", remainder(place.thread, WARP))
         warp = dialect.from_lane(divide(place.thread, WARP), 0)  # the shuffle shows the compiler that it is uniform
         orders = Orders(rings.orders, access, dialect, tiling.tile_rows, lane)
-        with when(place.thread == 0):
-            rings.initialize()
+        with when(warp == 1):
+            for source in filter(None, (k_map, v_map)):
+                source.prefetch()
+        with when(all_of(warp >= GROUP_WARPS, lane == 0)):
+            rings.initialize(warp - GROUP_WARPS)
             fence_for_async_readers()
         sync_block()
 
@@ -86,10 +92,10 @@ def generate(access: Access, tiling: WgmmaTiling, dialect: CudaDialect) -> list[
 
         with either(warp < GROUP_WARPS) as (loading, computing):
             with loading():
-                role("dec", REGISTERS[tiling.groups][0])
+                role("dec", tiling.role_registers[0])
                 load(place, rings, orders, warp, lane)
             with computing():
-                role("inc", REGISTERS[tiling.groups][1])
+                role("inc", tiling.role_registers[1])
                 compute(rings, orders, let("warp", warp - GROUP_WARPS), lane)
 
     return [Launch(blocks, tiling.block_threads, body, access.tables)]

@@ -72,6 +72,9 @@ class TensorMap:
         emit(T.tensormap_encode_tiled(handle, let(f"{name}_data", data), *operands, **layout))
         return cls(handle, panels)
 
+    def prefetch(self) -> None:
+        ptx("prefetch.tensormap", T.address_of(self.handle))
+
 
 class StepLoader:
     """One warp's copies of keys or of values into a ring. Each lane copies the keys of one page."""
@@ -82,6 +85,7 @@ class StepLoader:
         self._tiling, self._dialect, self._source, self._lane = tiling, dialect, source, lane
         self._cursor, self._shared = Cursor(ring, fills=True), ring.shared
         self._edge = Cursor(rings.edge, fills=False) if ring is rings.v else None
+        self._opened, self._leads = rings.opened, ring is rings.k
 
     def load(self, tile: Tile, on_step: Callable[[Expr, Expr], None] | None = None) -> Expr:
         """From the tile's last step to its first. Returns their number.
@@ -99,6 +103,8 @@ class StepLoader:
             page = let("page", select(all_of(seen, negate(bad)), outer[0] if outer else 0, NOWHERE))
             if on_step:
                 on_step(turn == count - 1, bad is not False and self._dialect.lane_any(all_of(seen, bad)))
+            with when(not self._leads or turn > 0):
+                self._opened.wait()
             cursor.wait()
             signal = let(
                 "signal", select(used < tiling.keys, self._edge.awaited, cursor.signal) if self._edge else cursor.signal

@@ -12,8 +12,8 @@ from attn_tune.kernels.pieces.queries import Extent
 from attn_tune.kernels.pieces.tile import Partition, Tile
 from attn_tune.kernels.wgmma.rings import Cursor, Ring
 
-# The first words of an order. The tile's fields follow.
-MAILBOX, EXISTS, WORK_WAITS, BAD, FIELDS = 0, 2, 3, 4, 5
+# The words of an order, after the two that are the mailbox of its merge.
+EXISTS, WORK_WAITS, BAD, FIELDS = 2, 3, 4, 5
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ def _columns(descriptor: Expr, step: int, rows: int) -> Expr:
     return descriptor + T.uint64(panel * rows * LINE_BYTES + 2 * column >> 4)
 
 
-def _pin(*arrays: Local) -> None:
+def pin(*arrays: Local) -> None:
     """Keeps the compiler from moving uses of these registers across the start or the end of a product."""
     for array in arrays:
         for element in array.elements():
@@ -36,7 +36,7 @@ def _pin(*arrays: Local) -> None:
 
 def finish(result: Local, still_running: int = 0) -> None:
     ptx("wgmma.wait_group.sync.aligned", still_running)
-    _pin(result)
+    pin(result)
 
 
 class Products:
@@ -60,7 +60,7 @@ class Products:
 
     def start_sums(self, v_address: Expr) -> None:
         tiling, v = self._tiling, _descriptor(v_address, self._tiling.keys * LINE_BYTES)
-        _pin(self.sums, self.weights)
+        pin(self.sums, self.weights)
         ptx("wgmma.fence.sync.aligned")
         for step in range(tiling.keys // STEP):  # V is transposed, so a step is 16 of its rows
             values = v + T.uint64(step * STEP * LINE_BYTES >> 4)

@@ -79,6 +79,19 @@ class Cursor:
 
 
 @dataclass(frozen=True)
+class Gate:
+    """Opens once, for good."""
+
+    ring: Ring
+
+    def open(self) -> None:
+        Cursor(self.ring, fills=True).pass_on()
+
+    def wait(self) -> None:
+        Cursor(self.ring, fills=False).wait()
+
+
+@dataclass(frozen=True)
 class Rings:
     q: Ring
     k: Ring
@@ -86,6 +99,7 @@ class Rings:
     relay: Ring
     orders: Ring
     edge: Ring  # holds nothing: its barrier tells the warp that loads values of their arrival
+    opened: Gate  # the block's first queries have arrived. Later steps wait for it, or they would come before them
 
     @classmethod
     def of(cls, tiling: WgmmaTiling, shared: Memory) -> "Rings":
@@ -97,15 +111,21 @@ class Rings:
             (tiling.relay_bytes, tiling.dim_groups - 1, GROUP_THREADS, GROUP_THREADS),
             (4 * ORDER_WORDS, ORDER_SLOTS, 1, computing + QUERY_WARPS + (not v_in_k)),
             (0, 1, 1, 1),
+            (0, 1, QUERY_WARPS * WARP, 1),
         ]
         base, start, barriers = shared_address(shared), 0, sum(size * slots for size, slots, _, _ in sizes)
         rings = []
         for size, slots, fillers, emptiers in sizes:
             rings.append(Ring(shared, base, start, size, slots, barriers, fillers, emptiers))
             start, barriers = start + size * slots, barriers + 2 * slots * BARRIER_BYTES
-        q, k, v, relay, orders, edge = rings
-        return cls(q, k, k if v_in_k else v, relay, orders, edge)
+        q, k, v, relay, orders, edge, opened = rings
+        return cls(q, k, k if v_in_k else v, relay, orders, edge, Gate(opened))
 
-    def initialize(self) -> None:
-        for ring in (self.q, self.k, *([] if self.v is self.k else [self.v]), self.relay, self.orders, self.edge):
-            ring.initialize()
+    def initialize(self, warp: Expr) -> None:
+        """In one lane of each of a warpgroup's warps. A warp sets up one barrier at a time, so they share the work."""
+        values = [] if self.v is self.k else [self.v]
+        shares = [self.q, self.relay], [self.k, self.edge], [*values, self.opened.ring], [self.orders]
+        for number, rings in enumerate(shares):
+            with when(warp == number):
+                for ring in rings:
+                    ring.initialize()

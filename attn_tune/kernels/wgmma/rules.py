@@ -14,9 +14,11 @@ GROUP_THREADS, GROUP_ROWS, MAX_COLUMNS = 128, 64, 256
 PANEL = 64  # columns. A tile in shared memory is panels of [rows, PANEL], each row one swizzled line
 SWIZZLE_ROWS = 8
 CONTROL_BYTES = 1024  # barriers and work orders
-# By the number of computing warpgroups: the registers of a loading thread and of a computing one.
+# By the number of computing warpgroups: the registers of a loading thread and of a computing one, which gives up
+# some if that leaves it SPARE_REGISTERS beside its fragments.
 REGISTERS = {1: (THREAD_REGISTERS, THREAD_REGISTERS), 2: (40, 232), 3: (32, 160)}
-OTHER_REGISTERS = 24
+OTHER_REGISTERS, SPARE_REGISTERS, REGISTER_STEP = 24, 56, 8
+TENSOR_TURNS, EXPONENT_TURNS = 1, 2  # the values of ping_pong
 LEAST_WORK = 2**29  # multiplications in a call, about
 
 
@@ -132,8 +134,17 @@ class WgmmaTiling(Tiling):
         return self._bytes_beside_q + self.q_stages * self.q_bytes
 
     @property
+    def fragment_registers(self) -> int:
+        return self.group_dims // 2 + self.keys // 2 + (self.keys // 4 if self.overlap else 0)
+
+    @property
+    def role_registers(self) -> tuple[int, int]:
+        loading, computing = REGISTERS[self.groups]
+        given = REGISTER_STEP * (self.fragment_registers + SPARE_REGISTERS + REGISTER_STEP <= computing)
+        return loading + given * self.groups, computing - given
+
+    @property
     def fits(self) -> bool:
-        fragments = self.group_dims // 2 + self.keys // 2 + (self.keys // 4 if self.overlap else 0)
         return (
             self.groups in REGISTERS
             and self.dim_groups <= 2
@@ -143,8 +154,8 @@ class WgmmaTiling(Tiling):
             and self.keys <= MAX_COLUMNS
             and 2 <= self.stages <= 8
             and self.overlap <= 1
-            and self.ping_pong <= (self.row_groups > 1)
-            and fragments + OTHER_REGISTERS <= REGISTERS[self.groups][1]
+            and self.ping_pong <= (EXPONENT_TURNS if self.row_groups > 1 else 0)
+            and self.fragment_registers + OTHER_REGISTERS <= REGISTERS[self.groups][1]
             and self.shared_bytes <= self.device.shared_bytes
         )
 

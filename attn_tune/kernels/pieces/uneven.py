@@ -1,0 +1,136 @@
+"""Finds an item of a call whose sequences differ, by prefix sums with a lane for each sequence.
+
+When there are more tiles than blocks, order matters. Sequences with many rows are bound by arithmetic and the others
+by memory, so the two kinds are dealt in turn and run side by side. Of the first kind, long items go first, which
+leaves short ones to even out the end.
+"""
+
+from attn_tune.kernels.dialects.dialect import Dialect
+from attn_tune.kernels.emit import (
+    Cell,
+    Expr,
+    all_of,
+    any_of,
+    cast,
+    divide,
+    let,
+    minimum,
+    negate,
+    repeat_while,
+    select,
+    stride_loop,
+    when,
+)
+from attn_tune.kernels.pieces.access import Access
+from attn_tune.kernels.pieces.division import Division, Sequence, Survey
+
+MANY_ROWS = 64
+RANK_KEYS = (1024, 384)  # an item of many rows has the first rank whose keys it reaches, or else the next
+FEW_ROWS = len(RANK_KEYS) + 1  # the rank of all other items
+SPREAD = 0.75  # of the call's items, among which those of many rows are dealt
+
+
+class Found:
+    """Where an item lies, once that is known."""
+
+    def __init__(self) -> None:
+        self.exists = Cell("exists", False)
+        self.sequence, self.number = Cell("sequence", 0), Cell("number", 0)  # its tile's, among the sequence's
+        self.partition, self.partitions, self.first_slot = Cell("partition", 0), Cell("partitions", 1), Cell("slot", 0)
+        self.items = Cell("items", 0)  # in the call, if the item does not exist
+
+
+class _Cursor:
+    """A place in the list of all items by rank and sequence. It only moves forward."""
+
+    def __init__(self, rank: Expr) -> None:
+        self.rank, self.sequence = Cell("rank", rank), Cell("cursor", 0)
+        self.items, self.slots = Cell("items_before", 0), Cell("slots_before", 0)
+
+    def swap(self, other: "_Cursor") -> None:
+        for mine, its in zip(vars(self).values(), vars(other).values(), strict=True):
+            mine.value, its.value = let("its", its.value), let("mine", mine.value)
+
+
+class Uneven:
+    def __init__(
+        self,
+        access: Access,
+        dialect: Dialect,
+        tile_rows: int,
+        survey: Survey,
+        division: Division,
+        lane: Expr,
+        blocks: Expr,
+    ) -> None:
+        self._access, self._dialect, self._tile_rows, self._division = access, dialect, tile_rows, division
+        self._lane, self._blocks = lane, blocks
+        self._cursor = _Cursor(select(survey.broken, FEW_ROWS + 1, FEW_ROWS))
+        # A CPU's threads stride through the items, so no order balances them.
+        self._sorts = not (access.spec.decode or dialect.is_host) and let(
+            "sorts", all_of(survey.tiles > blocks, negate(division.even), negate(survey.broken))
+        )
+        if self._sorts is not False:
+            self._other, self._many, self._share = _Cursor(0), Cell("many_rows", 0), Cell("share", 0, "int64")
+            with when(self._sorts):
+                self._count()
+
+    def _read(self, first: Expr) -> tuple[Expr, Expr, Expr]:
+        """The rank, items and partitions of this lane's sequence."""
+        spec, batch, index = self._access.spec, self._access.queries.batch, let("index", first + self._lane)
+        sequence = Sequence.read(self._access, self._tile_rows, let("index", minimum(index, batch - 1)))
+        partitions = self._division.partitions(sequence)
+        items = let("items", select(index < batch, sequence.tiles * spec.kv_heads * partitions, 0))
+        by_keys = sum(cast(sequence.tile_keys < keys * partitions, "int32") for keys in RANK_KEYS)
+        many_rows = all_of(self._sorts, sequence.queries.length >= -(-MANY_ROWS // spec.group))
+        return let("rank", select(many_rows, by_keys, FEW_ROWS)), items, partitions
+
+    def _count(self) -> None:
+        """Puts the cursor at the first item of few rows, and sets the share of turns that the others get."""
+        dialect, cursor, few = self._dialect, self._cursor, Cell("few_rows", 0)
+        with stride_loop("first", 0, self._access.queries.batch, dialect.lanes) as first:
+            rank, items, partitions = self._read(first)
+            few.value += dialect.lane_sum(select(rank == FEW_ROWS, items, 0))
+            cursor.items.value += dialect.lane_sum(select(rank < FEW_ROWS, items, 0))
+            cursor.slots.value += dialect.lane_sum(select(all_of(rank < FEW_ROWS, partitions > 1), items, 0))
+        many = self._many.value = cursor.items.value
+        share = cast(many, "float32") / (SPREAD * cast(many + few.value, "float32"))
+        self._share.value = cast(minimum(share, 1.0) * 2.0**32, "int64")
+
+    def _position(self, item: Expr) -> Expr:
+        """Of a dealt item in the list. Takes up the cursor of its kind."""
+        if self._sorts is False:
+            return item
+        due = [cast(x, "int64") * self._share.value + (2**32 - 1) >> 32 for x in (item, item + 1)]
+        before, through = (let("dealt", minimum(cast(x, "int32"), self._many.value)) for x in due)
+        with when(all_of(self._sorts, (through > before) != (self._cursor.rank.value < FEW_ROWS))):
+            self._cursor.swap(self._other)
+        return let("position", select(through > before, before, self._many.value + item - before))
+
+    def find(self, item: Expr, found: Found, more: Cell) -> None:
+        """Also sets `more`: whether there may be more items than blocks."""
+        dialect, lane, batch, cursor = self._dialect, self._lane, self._access.queries.batch, self._cursor
+        position = self._position(item)
+        with repeat_while(all_of(negate(found.exists.value), cursor.rank.value <= FEW_ROWS, batch > 0)):
+            rank, items, partitions = self._read(cursor.sequence.value)
+            items = let("items", select(self._sorts is False or rank == cursor.rank.value, items, 0))
+            slots = let("slots", select(partitions > 1, items, 0))
+            items_through = let("items_through", cursor.items.value + dialect.lane_prefix(items, lane))
+            items_after = dialect.from_lane(items_through, dialect.lanes - 1)
+            more.value = any_of(self._sorts, batch > dialect.lanes, items_after > self._blocks)
+            found.exists.value = position < items_after
+            with when(negate(found.exists.value)):
+                ends = let("ends", cursor.sequence.value + dialect.lanes >= batch)
+                cursor.sequence.value = select(ends, 0, cursor.sequence.value + dialect.lanes)
+                cursor.rank.value += cast(ends, "int32")
+                cursor.items.value = items_after
+                cursor.slots.value += dialect.lane_sum(slots)
+            with when(found.exists.value):
+                owner = dialect.first_lane(position < items_through)
+                number = let("number", position - dialect.from_lane(items_through - items, owner))
+                count = found.partitions.value = dialect.from_lane(partitions, owner)
+                found.sequence.value, found.number.value = cursor.sequence.value + owner, divide(number, count)
+                found.partition.value = number - found.number.value * count
+                earlier = cursor.slots.value + dialect.lane_sum(select(lane < owner, slots, 0))
+                found.first_slot.value = earlier + found.number.value * count
+        found.items.value = cursor.items.value
