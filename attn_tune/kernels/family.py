@@ -102,6 +102,11 @@ class Tiling(ABC):
         return 1
 
     @property
+    def cached_bytes(self) -> int:
+        """Of keys and values, that stay in the device's cache while tiles take turns on them."""
+        return 24 * 2**20
+
+    @property
     def partial_floats(self) -> int:
         return slot_floats(self.most_rows, self.spec.v_dim)
 

@@ -106,6 +106,7 @@ void ptx_cvt_rn_f16x2_e4m3x2(uint& result, ushort pair);
 void ptx_cvt_rn_satfinite_e4m3x2_f32(ushort& result, float high, float low);
 void ptx_ldmatrix_sync_aligned_m8n8_x4_shared_b16(uint&, uint&, uint&, uint&, uint address);
 void ptx_ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16(uint&, uint&, uint&, uint&, uint address);
+void ptx_stmatrix_sync_aligned_m8n8_x4_shared_b16(uint address, uint, uint, uint, uint);
 #define MMA(type)                                                                                                  \
   void ptx_mma_sync_aligned_m16n8k16_row_col_f32_##type##_##type##_f32(                                            \
       float& d0, float& d1, float& d2, float& d3, uint a0, uint a1, uint a2, uint a3, uint b0, uint b1, float c0,  \

@@ -45,7 +45,7 @@ const Format saturating_e4m3{8, 3, 7, 0x7E, 0x7E, 0x7F};
 template <class Operands> Operands& of(void* const* lanes, int lane) { return *static_cast<Operands*>(lanes[lane]); }
 
 struct Shuffle { uint64_t given, taken; int source; };
-struct Matrices { const uchar* row; uint words[4]; };
+struct Matrices { uchar* row; uint words[4]; };
 struct Product { uint a[4], b[2]; float c[4]; };
 
 template <bool transposed> void load_matrices(void* const* lanes) {
@@ -133,6 +133,16 @@ void ptx_ldmatrix_sync_aligned_m8n8_x4_shared_b16(uint& r0, uint& r1, uint& r2, 
 }
 void ptx_ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16(uint& r0, uint& r1, uint& r2, uint& r3, uint address) {
   ldmatrix<true>(r0, r1, r2, r3, address);
+}
+
+void ptx_stmatrix_sync_aligned_m8n8_x4_shared_b16(uint address, uint r0, uint r1, uint r2, uint r3) {
+  Matrices own{shared_bytes(address, 16), {r0, r1, r2, r3}};
+  across_warp([](void* const* lanes) {
+    for (int matrix = 0; matrix < 4; matrix++)
+      for (int lane = 0; lane < WARP; lane++)
+        std::memcpy(of<Matrices>(lanes, 8 * matrix + lane / 4).row + lane % 4 * 4,
+                    &of<Matrices>(lanes, lane).words[matrix], 4);
+  }, &own);
 }
 
 #define DEFINE_MMA(type)                                       \

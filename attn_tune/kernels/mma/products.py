@@ -77,10 +77,10 @@ class Products:
         tiling = self._tiling
         return _load_matrices(advanced(self._q_lane, 2 * tiling.dim_warps * part) + row_tile * 16 * tiling.q_row_bytes)
 
-    def _add_scores(self, scores: Local, keys: int, queries: list[Fragment], words: Fragment) -> None:
-        """For the `keys`-th 8 keys, of which `words` is a fragment."""
-        for tile in self._row_tiles:
-            _mma(self._spec.dtype, scores.row(tile, keys), queries[tile], words)
+    def _add_scores(self, scores: Local, pair: int, queries: list[Fragment], words: Fragment) -> None:
+        """For the `pair`-th 16 keys. `words` are a fragment of each 8."""
+        for half, tile in product((0, 1), self._row_tiles):
+            _mma(self._spec.dtype, scores.row(tile, 2 * pair + half), queries[tile], words[2 * half :][:2])
 
     def _own_scores(self, slot: Expr) -> Local:
         tiling, k_lane = self._tiling, let("k_address", self._k_lane + self._seat.k_tile(slot))
@@ -89,8 +89,7 @@ class Products:
             queries = [self._held_queries.get((x, part)) or self._load_queries(x, part) for x in self._row_tiles]
             for pair in range(tiling.keys // 16):
                 words = _load_matrices(advanced(k_lane, 2 * tiling.dim_warps * part) + pair * 16 * tiling.k_row_bytes)
-                for half in range(2):
-                    self._add_scores(scores, 2 * pair + half, queries, words[2 * half :][:2])
+                self._add_scores(scores, pair, queries, words)
         return scores
 
     def scores(self, slot: Expr) -> Local:
@@ -167,11 +166,10 @@ class Fp8Products(Products):
         bits = [bits_as(value, "uint32") for value in self._dialect.unpack(word, self._spec.kv_dtype)]
         return [_permute(bits[i], bits[i + 1], 0x7632) for i in (0, 2)]
 
-    def _add_scores(self, scores: Local, keys: int, queries: list[Fragment], words: Fragment) -> None:
-        for step, word in enumerate(words):
-            super()._add_scores(
-                scores, keys, [x[4 * step :][:4] for x in queries], self._widened(word, self._spec.dtype)
-            )
+    def _add_scores(self, scores: Local, pair: int, queries: list[Fragment], words: Fragment) -> None:
+        for step in (0, 1):
+            widened = [x for word in words[step::2] for x in self._widened(word, self._spec.dtype)]
+            super()._add_scores(scores, pair, [x[4 * step :][:4] for x in queries], widened)
 
     def _value_fragments(self, words: Fragment) -> list[Fragment]:
         """The even and then the odd columns of each 16."""

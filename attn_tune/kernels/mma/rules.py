@@ -148,7 +148,8 @@ class MmaTiling(GpuTiling):
 
     @property
     def q_in_registers(self) -> bool:
-        return self.fragment_registers + self.query_registers <= REGISTERS_WITH_Q
+        split = 2 if self.spec.dtype == "float32" else 1  # the compiler would keep both parts
+        return self.fragment_registers + split * self.query_registers <= REGISTERS_WITH_Q
 
     @property
     def registers(self) -> int:

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from attn_tune.kernels.dialects.cuda import CudaDialect, poke, shuffle_xor
+from attn_tune.kernels.dialects.cuda import CudaDialect, poke, ptx, shared_address, shuffle_xor, sync_warp
 from attn_tune.kernels.dialects.dialect import Floats
-from attn_tune.kernels.emit import Expr, all_of, cast, let, minimum, reinterpret, select, when
+from attn_tune.kernels.emit import Expr, Local, all_of, cast, let, minimum, reinterpret, select, when
 from attn_tune.kernels.memory import Memory, pointer_type
 from attn_tune.kernels.pieces.fragments import ROW_LANES
 from attn_tune.kernels.pieces.output import RowEnd
@@ -23,11 +23,13 @@ def store_fragment_row(
     weights: tuple[Expr, Expr],
     columns: tuple[Expr, int],
     runs: list[Floats],
+    tray: Memory | None = None,
 ) -> None:
     """To the output, or if the tile is split, to the scratch: both take the same words, so one code serves.
 
     `weights` are the row's top and total. `runs` are this lane's sums; those of a row's lanes take turns from the
-    first of `columns` on. Only the second so many columns are sure to exist.
+    first of `columns` on. Only the second so many columns are sure to exist. With a `tray` of shared memory of
+    its own, a warp on sm_90 lines up 16-bit words in an eighth of the instructions.
     """
     spec, real, quarter = tile.access.spec, row < tile.rows, lane & ROW_LANES - 1
     (first, sure), length, per_word = columns, len(runs[0]), 4 // item_bytes(spec.dtype)
@@ -60,7 +62,8 @@ def store_fragment_row(
     while number < len(runs):
         while number + together > len(runs):
             together //= 2
-        words = _gathered([words_of(number + i) for i in range(together)], lane)
+        own = [words_of(number + i) for i in range(together)]
+        words = _through(tray, own, lane) if tray and together == ROW_LANES else _gathered(own, lane)
         place = (quarter & together - 1) * ROW_LANES + (quarter & -together)  # in runs
         for word in range(0, len(words), STORE_WORDS):
             column = (ROW_LANES * number + place) * length + word * per_word
@@ -79,3 +82,18 @@ def _gathered(runs: list[list[Expr]], lane: Expr) -> list[Expr]:
             kept = [(select(upper, z, x), select(upper, y, z)) for z, (x, y) in zip(others, pairs, strict=True)]
             runs[low], runs[low | bit] = ([let("word", pair[side]) for pair in kept] for side in (0, 1))
     return [word for run in runs for word in run]
+
+
+def _through(tray: Memory, runs: list[list[Expr]], lane: Expr) -> list[Expr]:
+    """The same for four runs of one word, which are four 8 x 8 matrices."""
+
+    def offset(row: Expr, run: Expr) -> Expr:
+        return tray.base + (row * ROW_LANES + (run ^ row >> 1)) * STORE_WORDS
+
+    address = cast(shared_address(tray) + 4 * offset(lane & 7, lane >> 3), "uint32")
+    ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16", address, *(word for (word,) in runs))
+    sync_warp()
+    words = Local("words", STORE_WORDS, "uint32")
+    words[0] = tray.load(offset(lane >> 2, lane & 3), STORE_WORDS, aligned=True)
+    sync_warp()
+    return words.row()

@@ -56,7 +56,8 @@ class FragmentRows:
         best = {where: let("best", tree(maximum, [scores[i] for i in own]) * pending) for where, own in indices.items()}
         moves = [outgrown(self.top[where], best[where]) for where in self.halves]
         factor = None if self._scorer.factor is None else Cell("pending", pending)
-        with when(self._dialect.lane_any(any_of(*moves, *(absolute(x) > HUGE for x in best.values() if factor)))):
+        huge = [absolute(x) > HUGE for x in best.values() if factor]
+        with when(self._dialect.lane_any(any_of(*moves, *huge))):
             for where, own in indices.items():
                 row_best = lane_reduce(maximum, best[where], ROW_LANES)
                 self.top[where], shrink = raise_top(self._dialect, self.top[where], row_best)
@@ -89,6 +90,8 @@ class FragmentRows:
                 for _, index, _ in elements:
                     scores[index] *= factor
         with when(scorer.needs_mask(self._seen_by_all, first_key, 8 * scores.shape[1])):
-            for row, index, offset in elements:
-                scores[index] = scorer.masked(scores[index], row, lane_key + offset)
+            for where, row in self._rows.items():
+                span = row.span.counted_from(lane_key)
+                for index, offset in self._elements(scores, where):
+                    scores[index] = scorer.masked(scores[index], row, lane_key + offset, span.has(offset))
         return 1.0 if factor is None else let("pending", select(factor > 0.0, factor, 1.0))

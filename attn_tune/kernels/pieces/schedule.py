@@ -1,7 +1,7 @@
 """Hands a call's tiles to its blocks.
 
-An item is one partition of one tile. Items are numbered by sequence, then by tile from the last (under a causal mask
-the longest), KV head and partition. A block starts on the item of its own number. On a GPU it then draws tickets, so
+An item is one partition of one tile. A sequence's tiles go from the last, which under a causal mask is the longest.
+A block starts on the item of its own number. On a GPU it then draws tickets, so
 that the work is balanced however long the items take; on a CPU it strides.
 """
 
@@ -33,8 +33,6 @@ from attn_tune.kernels.pieces.division import Budget, Division, Sequence, Survey
 from attn_tune.kernels.pieces.tile import Partition, Tile
 from attn_tune.kernels.pieces.uneven import Found, Uneven
 from attn_tune.problem.dtypes import item_bytes
-
-CACHED_BYTES = 24 * 2**20  # of keys and values, that stay in a GPU's L2 while tiles take turns on them
 
 
 def block_count(access: Access, tiling: Tiling) -> Expr:
@@ -83,6 +81,7 @@ class Schedule:
         self, access: Access, tiling: Tiling, dialect: Dialect, place: Place, budget: Budget | None = None
     ) -> None:
         self._access, self._place, self._tile_rows = access, place, tiling.tile_rows
+        self._cached_bytes = tiling.cached_bytes
         lane = let("lane", remainder(place.thread, dialect.lanes))
         self._survey = Survey.take(access, dialect, tiling.tile_rows, lane)
         self._division = Division(access, self._survey, budget or Budget.of(access, place.blocks, self._survey.tiles))
@@ -121,25 +120,26 @@ class Schedule:
         found.partitions.value, found.first_slot.value = partitions, tile * partitions
         found.partition.value = item - found.first_slot.value
         with when(found.exists.value):
-            found.sequence.value, own_tile = self._interleaved(let("turn", divide(tile, heads)))
-            found.number.value = own_tile * heads + remainder(tile, heads)
+            head, own_tile = self._interleaved(tile)
+            found.sequence.value, found.number.value = divide(head, heads), own_tile * heads + remainder(head, heads)
 
     def _interleaved(self, turn: Expr) -> tuple[Expr, Expr]:
-        """The sequence, and the tile within it. As many sequences as fit the cache go together, longest tiles first."""
-        access, spec, tiles = self._access, self._access.spec, self._survey.most_tiles
-        if is_constant(tiles) or not spec.causal:
-            sequence = quotient(turn, tiles)
-            return sequence, turn - sequence * tiles
-        cached_keys = CACHED_BYTES / (spec.kv_heads * (spec.head_dim + spec.v_dim) * item_bytes(spec.kv_dtype))
-        together = cast(cached_keys / (cast(self._survey.longest, "float32") + 1.0), "int32")
-        together = let("together", clamp(together, 1, access.queries.batch))
-        first = let("first_sequence", quotient(turn, together * tiles) * together)
-        within, count = (
-            let("within", turn - first * tiles),
-            let("count", minimum(together, access.queries.batch - first)),
-        )
+        """The KV head, counted through the batch, and the tile under it.
+
+        Heads go in groups whose keys about fit the cache, each group's longest tiles first. The groups are equal: a
+        small last one would start its long tiles too late.
+        """
+        spec, tiles = self._access.spec, self._survey.most_tiles
+        if is_constant(tiles) and tiles == 1:
+            return turn, 0
+        heads = let("heads", self._access.queries.batch * spec.kv_heads)
+        key_share = (spec.head_dim + spec.v_dim) * item_bytes(spec.kv_dtype) / self._cached_bytes
+        loads = cast(self._survey.longest, "float32") * cast(heads, "float32") * key_share
+        together = let("together", quotient(heads - 1, let("groups", clamp(cast(loads + 0.5, "int32"), 1, heads))) + 1)
+        first = let("first_head", quotient(turn, together * tiles) * together)
+        within, count = let("within", turn - first * tiles), let("count", minimum(together, heads - first))
         tile = quotient(within, count)
-        return first + within - tile * count, tile
+        return let("head", first + within - tile * count), tile
 
     def _tile(self, found: Found) -> Tile:
         index, number, kv_heads = let("sequence", found.sequence.value), found.number.value, self._access.spec.kv_heads

@@ -75,8 +75,8 @@ class Scorer:
         under_mask = mask is not None and (mask.lens is None or key + count > self._tile.first_masked_key)
         return any_of(under_mask, negate(seen_by_all.has(key, count)))
 
-    def masked(self, score: Expr, row: ScoredRow, key: Expr) -> Expr:
-        tile, mask, visible = self._tile, self._access.mask, row.span.has(key)
+    def masked(self, score: Expr, row: ScoredRow, key: Expr, in_span: Expr = None) -> Expr:
+        tile, mask, visible = self._tile, self._access.mask, row.span.has(key) if in_span is None else in_span
         if mask is None:
             return select(visible, score, -INFINITY)
         index: tuple[Expr, ...]

@@ -32,6 +32,11 @@ class Span:
         inside = all_of(last < self.end, self.first is None or key >= self.first)
         return any_of(inside, self.sink_end is not None and last < self.sink_end)
 
+    def counted_from(self, key: Expr) -> "Span":
+        """Keys near `key` are then tested against constants, with no addition for each."""
+        first, sink_end = (None if edge is None else let("edge", edge - key) for edge in (self.first, self.sink_end))
+        return Span(first, let("edge", self.end - key), sink_end)
+
     def meets(self, key: Expr, count: int) -> Expr:
         """Whether it holds any of them."""
         inside = all_of(key < self.end, self.first is None or key + count > self.first)

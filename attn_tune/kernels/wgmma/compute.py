@@ -5,6 +5,7 @@ other warpgroups' products. For a wide head a second one holds the other half of
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, ptx
@@ -12,6 +13,7 @@ from attn_tune.kernels.emit import (
     Cell,
     Expr,
     Local,
+    all_of,
     any_of,
     cast,
     divide,
@@ -31,7 +33,15 @@ from attn_tune.kernels.pieces.tile import Tile
 from attn_tune.kernels.wgmma.orders import Order, Orders
 from attn_tune.kernels.wgmma.products import Products, finish, pin
 from attn_tune.kernels.wgmma.rings import Cursor, Rings
-from attn_tune.kernels.wgmma.rules import EXPONENT_TURNS, GROUP_ROWS, GROUP_THREADS, PANEL, TENSOR_TURNS, WgmmaTiling
+from attn_tune.kernels.wgmma.rules import (
+    EXPONENT_TURNS,
+    GROUP_ROWS,
+    GROUP_THREADS,
+    PANEL,
+    TENSOR_TURNS,
+    TRAY_BYTES,
+    WgmmaTiling,
+)
 
 TURN_BARRIERS, MERGE_BARRIER = 1, 4
 HALVES: list[Half] = [(0, 0), (0, 1)]
@@ -50,6 +60,8 @@ class Warpgroup:
         self._first_row = let("warp_row", remainder(warp, tiling.tile_rows // 16) * 16)
         self._v = Cursor(rings.v, fills=False)
         self._first_column = 0
+        tray = replace(rings.q.shared.viewed_as("uint32"), base=tiling.ring_bytes + warp * TRAY_BYTES >> 2)
+        self._tray = tray if tiling.shared_bytes > tiling.ring_bytes else None
 
     def _sum_tile(self, order: Order, products: Products, under_way: Callable[[], None]) -> list[Expr]:
         """The top and the total of this lane's first row, then of its second."""
@@ -77,10 +89,11 @@ class Warpgroup:
 
     def _store(self, tile: Tile, products: Products, weights: list[Expr]) -> None:
         width = min(self._tiling.group_dims, tile.access.spec.v_dim - self._first_column)
+        columns = self._first_column, width
         for where, *own in zip(HALVES, weights[::2], weights[1::2], strict=True):
             row = let("row", self._first_row + 8 * where[1] + (self._lane >> 2))
             runs = [products.row_sums(where, part) for part in range(width // 8)]
-            store_fragment_row(tile, self._dialect, self._lane, row, tuple(own), (self._first_column, width), runs)
+            store_fragment_row(tile, self._dialect, self._lane, row, tuple(own), columns, runs, self._tray)
 
     def _relay_offset(self, cursor: Cursor, quad: int) -> Expr:
         return (cursor.offset + (quad * GROUP_THREADS + remainder(self._thread, GROUP_THREADS)) * CHUNK_BYTES) >> 2
@@ -116,16 +129,14 @@ class Scoring(Warpgroup):
     def _finish_scores(self, products: Products, still_running: int, is_last: Expr) -> None:
         finish(products.scores, still_running)
         self._k.pass_on(not self._tiling.spec.v_in_k and self._lane == 0)
-        with when(is_last):
-            self._q.pass_on(self._lane == 0)
+        self._q.signal_if(all_of(is_last, self._lane == 0))
 
     def _sum_tile(self, order: Order, products: Products, under_way: Callable[[], None]) -> list[Expr]:
         tiling, tile = self._tiling, order.tile
         rows = FragmentRows(tile, self._dialect, self._lane, self._first_row, 16, 16)
         steps, first, end = tile.steps(tiling.keys)
         self._q.wait()
-        with when(first == end):
-            self._q.pass_on(self._lane == 0)
+        self._q.signal_if(all_of(first == end, self._lane == 0))
         with when(first < end):
             self._k.wait()
             self._start_scores(products)
@@ -138,6 +149,7 @@ class Scoring(Warpgroup):
                 self._step(products, rows, steps.first_key(step), step == first)
             self._start_sums(products)
             self._finish_sums(products)
+        self._q.advance()
         weights = [
             x
             for where in HALVES
@@ -164,9 +176,10 @@ class Scoring(Warpgroup):
         self._end_turn(TENSOR_TURNS)
         self._finish_scores(products, overlap, is_last)
         rows.weigh(products.scores, first_key, note, partial(self._await_turn, EXPONENT_TURNS))
-        pin(products.scores)
-        self._rings.opened.wait()  # long over, but ptxas cannot hoist what follows across the loop in it
-        self._end_turn(EXPONENT_TURNS)
+        if self._tiling.ping_pong == EXPONENT_TURNS:
+            pin(products.scores)
+            self._rings.opened.wait()  # long over, but its loop keeps ptxas from ending the turn before the exponents
+            self._end_turn(EXPONENT_TURNS)
         if overlap:
             self._finish_sums(products)
         self._pass_weights(products, factors.elements())

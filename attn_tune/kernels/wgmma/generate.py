@@ -87,7 +87,7 @@ def generate(access: Access, tiling: WgmmaTiling, dialect: CudaDialect) -> list[
         sync_block()
 
         def role(change: str, registers: int) -> None:
-            if tiling.groups > 1:
+            if tiling.role_registers[0] < tiling.role_registers[1]:
                 ptx(f"setmaxnreg.{change}.sync.aligned.u32", registers)
 
         with either(warp < GROUP_WARPS) as (loading, computing):
@@ -98,4 +98,4 @@ def generate(access: Access, tiling: WgmmaTiling, dialect: CudaDialect) -> list[
                 role("inc", tiling.role_registers[1])
                 compute(rings, orders, let("warp", warp - GROUP_WARPS), lane)
 
-    return [Launch(blocks, tiling.block_threads, body, access.tables)]
+    return [Launch(blocks, tiling.block_threads, body, access.tables, tiling.resident)]

@@ -26,13 +26,20 @@ from attn_tune.kernels.emit import (
 from attn_tune.kernels.gpu_rules import LINE_BYTES
 from attn_tune.kernels.memory import Memory, pointer_type
 from attn_tune.kernels.pieces.access import Access
-from attn_tune.kernels.pieces.copies import CHUNK_BYTES, LINE_CHUNKS, await_copies, commit_copies, copy_queries
+from attn_tune.kernels.pieces.copies import (
+    CHUNK_BYTES,
+    LINE_CHUNKS,
+    await_copies,
+    commit_copies,
+    copy_queries,
+    key_policy,
+)
 from attn_tune.kernels.pieces.tile import Tile
 from attn_tune.kernels.wgmma.rings import QUERY_WARPS, Cursor, Ring, Rings
 from attn_tune.kernels.wgmma.rules import PANEL, WgmmaTiling
 from attn_tune.problem.spec import ALIGNMENT_BYTES
 
-COPY = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+COPY = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
 SWIZZLE_128_BYTES, FETCH_128_BYTES = 3, 2
 MAX_STRIDE = 2**39
 NOWHERE = -1  # a page outside the tensor: nothing is read, and zeros arrive
@@ -95,6 +102,7 @@ class StepLoader:
         tiling, lane, cursor = self._tiling, self._lane, self._cursor
         steps, first, end = tile.steps(tiling.keys)
         copies, count = lane < tiling.keys // tiling.run_keys, let("count", end - first)
+        policy = key_policy(tile)
         with loop("turn", count, unroll=1) as turn:
             first_key = steps.first_key(end - 1 - turn)
             key, used = let("key", first_key + lane * tiling.run_keys), let("used", tile.keys.length - first_key)
@@ -117,16 +125,8 @@ class StepLoader:
                     target = cast(
                         cursor.address + (panel * tiling.keys + lane * tiling.run_keys) * LINE_BYTES, "uint32"
                     )
-                    ptx(
-                        COPY,
-                        target,
-                        T.address_of(self._source.handle),
-                        panel * PANEL,
-                        token,
-                        tile.kv_head,
-                        page,
-                        signal,
-                    )
+                    place = panel * PANEL, token, tile.kv_head, page
+                    ptx(COPY, target, T.address_of(self._source.handle), *place, signal, policy)
             sync_warp()
             if self._edge:
                 with when(used < tiling.keys):

@@ -71,10 +71,13 @@ class Cursor:
         self._slot.value = select(wraps, 0, self._slot.value + 1)
         self._parity.value = self._parity.value ^ cast(wraps, "int32")
 
-    def pass_on(self, speaks: Expr = True) -> None:
+    def signal_if(self, speaks: Expr) -> None:
         """`speaks`: whether this thread is one of those that the barrier counts."""
         with when(speaks):
             ptx("mbarrier.arrive.shared.b64", self.signal)
+
+    def pass_on(self, speaks: Expr = True) -> None:
+        self.signal_if(speaks)
         self.advance()
 
 

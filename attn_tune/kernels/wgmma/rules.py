@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from attn_tune.kernels.family import Tiling, ceil_to, likely_rows, most_rows
-from attn_tune.kernels.gpu_rules import LINE_BYTES, THREAD_REGISTERS
+from attn_tune.kernels.gpu_rules import LINE_BYTES, RESERVED_BYTES, THREAD_REGISTERS, UNIT_REGISTERS
 from attn_tune.problem.spec import ALIGNMENT_BYTES, Spec
 from attn_tune.problem.workload import Shape
 from attn_tune.space.device import Device
@@ -14,10 +14,10 @@ GROUP_THREADS, GROUP_ROWS, MAX_COLUMNS = 128, 64, 256
 PANEL = 64  # columns. A tile in shared memory is panels of [rows, PANEL], each row one swizzled line
 SWIZZLE_ROWS = 8
 CONTROL_BYTES = 1024  # barriers and work orders
-# By the number of computing warpgroups: the registers of a loading thread and of a computing one, which gives up
-# some if that leaves it SPARE_REGISTERS beside its fragments.
-REGISTERS = {1: (THREAD_REGISTERS, THREAD_REGISTERS), 2: (40, 232), 3: (32, 160)}
-OTHER_REGISTERS, SPARE_REGISTERS, REGISTER_STEP = 24, 56, 8
+TRAY_BYTES = 512  # through which a warp lines up its output
+MAX_GROUPS, REGISTER_STEP = 3, 8
+LOADING_REGISTERS = 32, 56  # what a loading thread needs, and what keeps it from spilling
+OTHER_REGISTERS = 24, 56  # the same for a computing thread, beside its fragments
 TENSOR_TURNS, EXPONENT_TURNS = 1, 2  # the values of ping_pong
 LEAST_WORK = 2**29  # multiplications in a call, about
 
@@ -30,6 +30,8 @@ class WgmmaTiling(Tiling):
     stages: int
     overlap: int
     ping_pong: int
+    unit_blocks: int
+    order_megabytes: int
 
     family = "wgmma"
     targets = ("cuda",)
@@ -65,6 +67,8 @@ class WgmmaTiling(Tiling):
             "stages": 4 if spec.v_in_k else 2,
             "overlap": 1,
             "ping_pong": int(row_groups > 1),
+            "unit_blocks": 1,
+            "order_megabytes": 24,
             "blocks": 1,
             "partitions": 3 if row_groups * spec.v_dim <= MAX_COLUMNS else 2,
             "partition_keys": 512,
@@ -73,6 +77,14 @@ class WgmmaTiling(Tiling):
     @property
     def tile_rows(self) -> int:
         return GROUP_ROWS * self.row_groups
+
+    @property
+    def resident(self) -> int:
+        return self.unit_blocks
+
+    @property
+    def cached_bytes(self) -> int:
+        return self.order_megabytes * 2**20
 
     @property
     def groups(self) -> int:
@@ -122,16 +134,26 @@ class WgmmaTiling(Tiling):
         return GROUP_THREADS * (self.keys + 16) * (self.dim_groups - 1)
 
     @property
+    def _room(self) -> int:
+        return (self.device.shared_bytes + RESERVED_BYTES) // self.resident - RESERVED_BYTES
+
+    @property
     def _bytes_beside_q(self) -> int:
         return self.stages * (self.k_bytes + self.v_bytes) + self.relay_bytes + CONTROL_BYTES
 
     @property
     def q_stages(self) -> int:
-        return 2 if self._bytes_beside_q + 2 * self.q_bytes <= self.device.shared_bytes else 1
+        return 2 if self._bytes_beside_q + 2 * self.q_bytes <= self._room else 1
+
+    @property
+    def ring_bytes(self) -> int:
+        return self._bytes_beside_q + self.q_stages * self.q_bytes
 
     @property
     def shared_bytes(self) -> int:
-        return self._bytes_beside_q + self.q_stages * self.q_bytes
+        """With trays, if there is room for them."""
+        with_trays = self.ring_bytes + TRAY_BYTES * self.groups * GROUP_THREADS // self.device.lanes
+        return with_trays if with_trays <= self._room else self.ring_bytes
 
     @property
     def fragment_registers(self) -> int:
@@ -139,14 +161,19 @@ class WgmmaTiling(Tiling):
 
     @property
     def role_registers(self) -> tuple[int, int]:
-        loading, computing = REGISTERS[self.groups]
-        given = REGISTER_STEP * (self.fragment_registers + SPARE_REGISTERS + REGISTER_STEP <= computing)
-        return loading + given * self.groups, computing - given
+        """Of a loading thread and of a computing one. They divide what the block starts with."""
+        each = UNIT_REGISTERS // (self.resident * self.block_threads) // REGISTER_STEP * REGISTER_STEP
+        if each >= THREAD_REGISTERS:
+            return THREAD_REGISTERS, THREAD_REGISTERS
+        pool = each * (1 + self.groups)
+        most, plenty = ((pool - x) // self.groups // REGISTER_STEP * REGISTER_STEP for x in LOADING_REGISTERS)
+        computing = min(most, max(plenty, ceil_to(self.fragment_registers + OTHER_REGISTERS[1], REGISTER_STEP)))
+        return pool - computing * self.groups, computing
 
     @property
     def fits(self) -> bool:
         return (
-            self.groups in REGISTERS
+            self.groups <= MAX_GROUPS
             and self.dim_groups <= 2
             and self.group_dims <= MAX_COLUMNS
             and self.group_dims * (self.dim_groups - 1) < self.spec.v_dim
@@ -155,8 +182,8 @@ class WgmmaTiling(Tiling):
             and 2 <= self.stages <= 8
             and self.overlap <= 1
             and self.ping_pong <= (EXPONENT_TURNS if self.row_groups > 1 else 0)
-            and self.fragment_registers + OTHER_REGISTERS <= REGISTERS[self.groups][1]
-            and self.shared_bytes <= self.device.shared_bytes
+            and self.fragment_registers + OTHER_REGISTERS[0] <= self.role_registers[1]
+            and self.shared_bytes <= self._room
         )
 
     def suits(self, shape: Shape) -> bool:
