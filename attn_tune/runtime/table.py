@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 
-from attn_tune.kernels.families import default_config, families_on, is_legal, tiling_of
+from attn_tune.kernels.families import OWN, default_config, families_on, is_legal, tiling_of
 from attn_tune.kernels.family import likely_rows
 from attn_tune.problem.dtypes import item_bytes
 from attn_tune.problem.spec import Spec
@@ -43,7 +43,8 @@ class Choice:
 
 def refusals(spec: Spec, device: Device) -> str:
     """Why faster families cannot serve the spec, or nothing."""
-    reasons = ((family.family, family.refusal(spec, device)) for family in families_on(device) if not family.specialist)
+    general = (family for family in families_on(device) if family in OWN and not family.specialist)
+    reasons = ((family.family, family.refusal(spec, device)) for family in general)
     return "; ".join(f"{name} cannot serve it, as {reason}" for name, reason in reasons if reason)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from attn_tune import kernels
 from attn_tune.errors import AttnTuneError, CompileError, TargetUnavailableError
+from attn_tune.kernels.families import outside_sources
 from attn_tune.kernels.programs import Program
 from attn_tune.space.device import Device
 from attn_tune.targets import BACKENDS
@@ -24,6 +25,7 @@ def fingerprint(target: str) -> str:
     assert backend.__file__ is not None
     files = [
         *Path(kernels.__file__).parent.rglob("*.py"),
+        *outside_sources(),
         Path(__file__).with_name("lowering.py"),
         Path(__file__).with_name("portable.py"),
         Path(backend.__file__).with_name("compiler.py"),
