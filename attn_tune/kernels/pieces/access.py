@@ -1,5 +1,6 @@
 """The accessors: all that a kernel body may know about its arguments. A signature's job is to fill them in."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from attn_tune.kernels.dialects.dialect import Dialect
@@ -54,6 +55,7 @@ class Mask:
     values: Memory
     width: Expr = None
     lens: Indices | None = None
+    sees: Callable[[Expr, Expr, Expr], Expr] | None = None  # computes it from the sequence and two of those keys
 
 
 @dataclass(frozen=True)

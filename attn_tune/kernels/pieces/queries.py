@@ -48,6 +48,10 @@ class Queries:
             return Extent(0 if self.batch_axis else sequence * self.each, self.each)
         return checked_extent(self.edge(sequence), self.edge(sequence + 1), self.tokens)
 
+    def first_position(self, queries: Extent, keys: Extent) -> Expr:
+        """Where a sequence's first query sits among its keys."""
+        return keys.length - queries.length
+
     def index(self, sequence: Expr, extent: Extent, token: Expr) -> tuple[Expr, ...]:
         return (sequence, token) if self.batch_axis else (extent.start + token,)
 

@@ -86,7 +86,10 @@ class Scorer:
             covered, index = key >= tile.first_masked_key, (row.row.index[0], key - tile.first_masked_key)
         bias = Cell("bias", select(visible, 0.0, -INFINITY))
         with when(all_of(visible, covered)):
-            if mask.values.dtype == "bool":
+            if mask.sees:
+                own_key = row.row.position - tile.first_masked_key
+                bias.value = select(mask.sees(tile.sequence, own_key, index[-1]), 0.0, -INFINITY)
+            elif mask.values.dtype == "bool":
                 bias.value = select(mask.values.load(mask.values.offset(*index)) != 0, 0.0, -INFINITY)
             else:  # a type's lowest number, the usual stand-in for -inf, must not overflow into the real thing
                 (value,) = self._dialect.load_floats(mask.values, mask.values.offset(*index), 1)

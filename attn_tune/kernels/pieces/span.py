@@ -60,7 +60,7 @@ def span_of(access: Access, keys: Extent, earliest: Expr, latest: Expr) -> Span:
         return Span(keys.first, reach, None)
     end = reach if access.spec.causal else let("end", clamp(latest + access.window, 0, kv_len))
     sink_end = None if access.sink_tokens is None else let("sink_end", minimum(access.sink_tokens, reach))
-    return Span(let("first", maximum(earliest + 1 - access.window, 0)), end, sink_end)
+    return Span(let("first", clamp(earliest + 1 - access.window, 0, kv_len)), end, sink_end)
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ class Tile:
         one_query = is_constant(self.queries.length) and self.queries.length == 1
         token = 0 if one_query else let("token", divide(packed, group))
         head = let("head", self.kv_head * group + (packed - token * group))
-        position = token + (self.keys.length - self.queries.length)
+        position = token + self.access.queries.first_position(self.queries, self.keys)
         return Row(token, head, position, (*self.access.queries.index(self.sequence, self.queries, token), head))
 
     def seen_by_any(self, row: Expr, count: int) -> Span:

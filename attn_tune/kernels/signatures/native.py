@@ -36,7 +36,7 @@ def emit_attention(tiling: Tiling, dialect: Dialect) -> None:
     spec = tiling.spec
     given = Unpacked(attention_arguments(spec), dialect)
     queries = _queries(spec, given)
-    access = _access(spec, given, queries, _split(tiling, given, queries))
+    access = _access(spec, given, queries, split_of(tiling, given, queries))
     access = _prefix_part(access, given) if spec.prefix_part else access
     rows = (cast(access.queries.tokens, "int64") + access.queries.batch) * spec.q_heads
     require(rows < 2**30, "a call may have at most 2^30 queries times heads")
@@ -53,7 +53,7 @@ def emit_attention(tiling: Tiling, dialect: Dialect) -> None:
             dialect.launch(launches_of(tiling, replace(access, fault=fault), dialect))
 
 
-def _split(tiling: Tiling, given: Unpacked, queries: Queries) -> Split:
+def split_of(tiling: Tiling, given: Unpacked, queries: Queries) -> Split:
     names = ("units", "blocks", "partitions", "partition_keys")
     spec, (units, blocks, partitions, least_keys) = tiling.spec, (given.scalars[name] for name in names)
     legal = all_of(units > 0, units <= MAX_UNITS, blocks > 0, below(partitions, MAX_PARTITIONS + 1), least_keys > 0)

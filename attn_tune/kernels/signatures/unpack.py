@@ -92,6 +92,10 @@ class Unpacked:
             self._unpack(tensor, handles[tensor.name])
         dialect.select_device(self._device_id)
 
+    @property
+    def device_id(self) -> Expr:
+        return self._device_id
+
     def indices(self, name: str) -> Indices:
         if name not in self._indices:
             memory, wide = self.memories[name], let(f"{name}_wide", cast(self._bits[name] == 64, "int32"))
