@@ -65,7 +65,12 @@ class Tiling(ABC):
     @classmethod
     def refusal(cls, spec: Spec, device: Device) -> str | None:
         """Why the family cannot serve this spec here, if it cannot."""
-        return None
+        return next((reason for reason, holds in cls.obstacles(spec, device).items() if holds), None)
+
+    @classmethod
+    def obstacles(cls, spec: Spec, device: Device) -> Mapping[str, object]:
+        """Each reason that it could have, and whether that holds."""
+        return {}
 
     @classmethod
     def wants(cls, spec: Spec, shape: Shape, device: Device) -> bool:
@@ -94,7 +99,10 @@ class Tiling(ABC):
     @property
     def most_rows(self) -> int:
         """Of a tile. In decode fewer may be real than a block could take."""
-        return min(self.tile_rows, self.spec.group) if self.spec.decode else self.tile_rows
+        return self.slot_rows(self.spec.decode)
+
+    def slot_rows(self, one_query_each: bool) -> int:
+        return min(self.tile_rows, self.spec.group) if one_query_each else self.tile_rows
 
     @property
     def resident(self) -> int:
@@ -115,9 +123,7 @@ class Tiling(ABC):
         slots = self.device.units * partitions
         if not self.spec.batch_invariant:
             return slots * self.partial_floats, slots + 1
-        each = slots * slot_floats(
-            min(self.tile_rows, self.spec.group) if one_query_each else self.tile_rows, self.spec.v_dim
-        )
+        each = slots * slot_floats(self.slot_rows(one_query_each), self.spec.v_dim)
         if batch * each > MAX_SCRATCH_FLOATS:
             raise InputError(
                 f"the batch has {batch} sequences; with batch_invariant the limit is {MAX_SCRATCH_FLOATS // each}"

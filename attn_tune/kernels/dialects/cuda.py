@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
-from attn_tune.kernels.dialects.dialect import Dialect, Floats, Launch, Place, turn_fraction
+from attn_tune.kernels.dialects.dialect import Floats, Launch, Place, ScalarDialect, turn_fraction
 from attn_tune.kernels.dialects.fp8 import narrow_fp8, widen_fp8
 from attn_tune.kernels.emit import (
     Expr,
@@ -21,7 +21,6 @@ from attn_tune.kernels.emit import (
     let,
     minimum,
     select,
-    stride_loop,
     when,
 )
 from attn_tune.kernels.memory import Memory, Table
@@ -121,8 +120,8 @@ def _prefetch(tables: Sequence[Table], line: Expr) -> None:
             ptx("prefetch.global.L2", words.address((line - column * rows) * words.strides[0] + column * LINE_WORDS))
 
 
-class CudaDialect(Dialect):
-    lanes, columns, dlpack_device, is_host = WARP, 4, 2, False
+class CudaDialect(ScalarDialect):
+    lanes, dlpack_device, is_host = WARP, 2, False
 
     def select_device(self, device_id: Expr) -> None:
         emit(T.call_packed("__tvm_set_device", self.dlpack_device, device_id))
@@ -150,15 +149,8 @@ class CudaDialect(Dialect):
                         ptx("griddepcontrol.launch_dependents")
                     launch.body(Place(block, blocks, thread, launch.threads))
 
-    def elementwise(self, count: Expr, units: Expr, body: Callable[[Expr], None]) -> Launch:
-        def walk(place: Place) -> None:
-            with stride_loop(
-                "index", place.block * place.threads + place.thread, count, place.blocks * place.threads
-            ) as i:
-                body(i)
-
-        blocks = minimum(divide_up(count, ELEMENTWISE_THREADS), units * ELEMENTWISE_BLOCKS_PER_UNIT)
-        return Launch(blocks, ELEMENTWISE_THREADS, walk)
+    def elementwise_blocks(self, count: Expr, units: Expr) -> tuple[Expr, int]:
+        return minimum(divide_up(count, ELEMENTWISE_THREADS), units * ELEMENTWISE_BLOCKS_PER_UNIT), ELEMENTWISE_THREADS
 
     def load_floats(self, memory: Memory, offset: Expr, count: int, aligned: bool = False) -> Floats:
         size, offset = item_bytes(memory.dtype), let("offset", offset)
@@ -218,15 +210,6 @@ class CudaDialect(Dialect):
         else:
             parts = [ptx_value("cvt.rn.satfinite.e4m3x2.f32", "uint16", values[i + 1], values[i]) for i in (0, 2)]
         return sum(cast(part, "uint32") << i * 32 // len(parts) for i, part in enumerate(parts))
-
-    def zeros(self) -> Floats:
-        return [0.0] * self.columns
-
-    def unzip(self, values: Floats) -> tuple[Floats, Floats]:
-        return values[::2], values[1::2]
-
-    def zip(self, even: Floats, odd: Floats) -> Floats:
-        return [value for pair in zip(even, odd, strict=True) for value in pair]
 
     def exp2(self, value: Expr) -> Expr:
         return T.exp2(as_expr(value))

@@ -62,10 +62,6 @@ class Dialect(ABC):
     def store_floats(self, memory: Memory, offset: Expr, values: Floats, aligned: bool = False) -> None:
         """Rounds to nearest. FP8 saturates."""
 
-    def publish(self, memory: Memory, offset: Expr, values: Floats) -> None:
-        """Stores aligned float32 values for another block."""
-        self.store_floats(memory, offset, values, aligned=True)
-
     @abstractmethod
     def zeros(self) -> Floats:
         """`columns` of them."""

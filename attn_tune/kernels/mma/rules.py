@@ -29,8 +29,8 @@ class MmaTiling(GpuTiling):
     generator = "attn_tune.kernels.mma.generate"
 
     @classmethod
-    def refusal(cls, spec: Spec, device: Device) -> str | None:
-        reasons = {
+    def obstacles(cls, spec: Spec, device: Device) -> Mapping[str, object]:
+        return {
             "it needs sm_80 or later": device.capability < 80,
             "it cannot join float32 queries with an FP8 cache": spec.dtype == "float32" and spec.fp8,
             f"it needs rows that start at multiples of {ALIGNMENT_BYTES} bytes": not spec.aligned,
@@ -39,7 +39,6 @@ class MmaTiling(GpuTiling):
             "it rotates only 16-bit keys that are not also the values": spec.rotary_dim
             and (item_bytes(spec.kv_dtype) != 2 or spec.v_in_k),
         }
-        return next((reason for reason, holds in reasons.items() if holds), None)
 
     @classmethod
     def preferred(cls, spec: Spec, shape: Shape, device: Device) -> Mapping[str, int]:

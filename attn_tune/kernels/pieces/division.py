@@ -167,7 +167,9 @@ class Division:
             return 1
         if spec.batch_invariant:
             room = divide(split.slots_each, maximum(sequence.tiles, 1) * spec.kv_heads)
-            wanted = minimum(room, divide(sequence.tile_keys, split.least_keys))
+            # Short partitions are dear in a large batch, so a sequence has only as many as it needs when it is alone.
+            most = let("most", divide(sequence.tile_keys, split.least_keys))
+            wanted = minimum(room, maximum(most >> 1, minimum(most, room >> 2)))
         else:
             wanted = cast(_real(sequence.tile_keys) * self._per_key, "int32")
         return let("partitions", clamp(wanted, 1, MAX_PARTITIONS_OF_TILE))

@@ -1,6 +1,6 @@
-"""The scratch through which the partitions of a tile pass their states."""
+"""The scratch through which the partitions of a tile pass their states to a later launch."""
 
-from attn_tune.kernels.dialects.dialect import Dialect, Floats
+from attn_tune.kernels.dialects.dialect import Dialect
 from attn_tune.kernels.emit import Expr, let, when
 from attn_tune.kernels.family import slot_floats
 from attn_tune.kernels.memory import Memory
@@ -20,7 +20,7 @@ class Partials:
         assert self._tile.access.split is not None
         return self._tile.access.split.partials
 
-    def offsets(self, partition: Expr, row: Expr, column: Expr) -> tuple[Expr, Expr]:
+    def _offsets(self, partition: Expr, row: Expr, column: Expr) -> tuple[Expr, Expr]:
         """Of the sums and of their weights."""
         access = self._tile.access
         assert access.split is not None
@@ -29,25 +29,18 @@ class Partials:
         element = let("element", row * width + column)
         return slot + element, slot + rows * width + (element >> 1)
 
-    def publish_sums(self, row: Expr, column: Expr, sums: Floats) -> None:
-        self._dialect.publish(self._scratch, self.offsets(self._tile.partition.number, row, column)[0], sums)
-
-    def publish_weights(self, row: Expr, column: Expr, top: Expr, total: Expr) -> None:
-        """Of the run that starts at `column`."""
-        self._dialect.publish(self._scratch, self.offsets(self._tile.partition.number, row, column)[1], [top, total])
-
     def store(self, row: Expr, column: Expr, state: State) -> None:
         """To the output when the tile is whole, else to this partition's slot."""
         with when(self._tile.partition.count == 1):
             store_row(self._tile, self._dialect, row, column, state)
         if self._tile.access.split:
             with when(self._tile.partition.count > 1):
-                self.publish_sums(row, column, state.sums)
-                self.publish_weights(row, column, state.top, state.total)
+                sums, weights = self._offsets(self._tile.partition.number, row, column)
+                self._dialect.store_floats(self._scratch, sums, state.sums, aligned=True)
+                self._dialect.store_floats(self._scratch, weights, [state.top, state.total], aligned=True)
 
     def load(self, partition: Expr, row: Expr, column: Expr) -> State:
-        """In a later launch than the one that stored it."""
         scratch, dialect = self._scratch, self._dialect
-        sums, weights = self.offsets(partition, row, column)
+        sums, weights = self._offsets(partition, row, column)
         (top,), (total,) = dialect.unzip(dialect.load_floats(scratch, weights, 2))
         return State(top, total, dialect.load_floats(scratch, sums, dialect.columns))

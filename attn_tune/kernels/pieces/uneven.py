@@ -1,8 +1,8 @@
 """Finds an item of a call whose sequences differ, by prefix sums with a lane for each sequence.
 
-When there are more tiles than blocks, order matters. Sequences with many rows are bound by arithmetic and the others
-by memory, so the two kinds are dealt in turn and run side by side. Of the first kind, long items go first, which
-leaves short ones to even out the end.
+When there are more tiles than blocks, order matters. Heavy items, of many rows and many keys, are bound by arithmetic
+and light ones by memory, so the two kinds are dealt in turn and run side by side. The longest go first, and light ones
+even out the end.
 """
 
 from attn_tune.kernels.dialects.dialect import Dialect
@@ -25,9 +25,9 @@ from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.division import Division, Sequence, Survey
 
 MANY_ROWS = 64
-RANK_KEYS = (1024, 384)  # an item of many rows has the first rank whose keys it reaches, or else the next
-FEW_ROWS = len(RANK_KEYS) + 1  # the rank of all other items
-SPREAD = 0.75  # of the call's items, among which those of many rows are dealt
+RANK_KEYS = (2048, 512)  # an item of many rows has the first rank whose keys it reaches
+LIGHT = len(RANK_KEYS)  # the rank of all other items
+SPREAD = 0.75  # of the call's items, among which the heavy ones are dealt
 
 
 class Found:
@@ -65,13 +65,13 @@ class Uneven:
     ) -> None:
         self._access, self._dialect, self._tile_rows, self._division = access, dialect, tile_rows, division
         self._lane, self._blocks = lane, blocks
-        self._cursor = _Cursor(select(survey.broken, FEW_ROWS + 1, FEW_ROWS))
+        self._cursor = _Cursor(select(survey.broken, LIGHT + 1, LIGHT))
         # A CPU's threads stride through the items, so no order balances them.
         self._sorts = not (access.spec.decode or dialect.is_host) and let(
             "sorts", all_of(survey.tiles > blocks, negate(division.even), negate(survey.broken))
         )
         if self._sorts is not False:
-            self._other, self._many, self._share = _Cursor(0), Cell("many_rows", 0), Cell("share", 0, "int64")
+            self._other, self._heavy, self._share = _Cursor(0), Cell("heavy", 0), Cell("share", 0, "int64")
             with when(self._sorts):
                 self._count()
 
@@ -83,18 +83,18 @@ class Uneven:
         items = let("items", select(index < batch, sequence.tiles * spec.kv_heads * partitions, 0))
         by_keys = sum(cast(sequence.tile_keys < keys * partitions, "int32") for keys in RANK_KEYS)
         many_rows = all_of(self._sorts, sequence.queries.length >= -(-MANY_ROWS // spec.group))
-        return let("rank", select(many_rows, by_keys, FEW_ROWS)), items, partitions
+        return let("rank", select(many_rows, by_keys, LIGHT)), items, partitions
 
     def _count(self) -> None:
-        """Puts the cursor at the first item of few rows, and sets the share of turns that the others get."""
-        dialect, cursor, few = self._dialect, self._cursor, Cell("few_rows", 0)
+        """Puts the cursor at the first light item, and sets the share of turns that the others get."""
+        dialect, cursor, light = self._dialect, self._cursor, Cell("light", 0)
         with stride_loop("first", 0, self._access.queries.batch, dialect.lanes) as first:
             rank, items, partitions = self._read(first)
-            few.value += dialect.lane_sum(select(rank == FEW_ROWS, items, 0))
-            cursor.items.value += dialect.lane_sum(select(rank < FEW_ROWS, items, 0))
-            cursor.slots.value += dialect.lane_sum(select(all_of(rank < FEW_ROWS, partitions > 1), items, 0))
-        many = self._many.value = cursor.items.value
-        share = cast(many, "float32") / (SPREAD * cast(many + few.value, "float32"))
+            light.value += dialect.lane_sum(select(rank == LIGHT, items, 0))
+            cursor.items.value += dialect.lane_sum(select(rank < LIGHT, items, 0))
+            cursor.slots.value += dialect.lane_sum(select(all_of(rank < LIGHT, partitions > 1), items, 0))
+        heavy = self._heavy.value = cursor.items.value
+        share = cast(heavy, "float32") / (SPREAD * cast(heavy + light.value, "float32"))
         self._share.value = cast(minimum(share, 1.0) * 2.0**32, "int64")
 
     def _position(self, item: Expr) -> Expr:
@@ -102,16 +102,16 @@ class Uneven:
         if self._sorts is False:
             return item
         due = [cast(x, "int64") * self._share.value + (2**32 - 1) >> 32 for x in (item, item + 1)]
-        before, through = (let("dealt", minimum(cast(x, "int32"), self._many.value)) for x in due)
-        with when(all_of(self._sorts, (through > before) != (self._cursor.rank.value < FEW_ROWS))):
+        before, through = (let("dealt", minimum(cast(x, "int32"), self._heavy.value)) for x in due)
+        with when(all_of(self._sorts, (through > before) != (self._cursor.rank.value < LIGHT))):
             self._cursor.swap(self._other)
-        return let("position", select(through > before, before, self._many.value + item - before))
+        return let("position", select(through > before, before, self._heavy.value + item - before))
 
     def find(self, item: Expr, found: Found, more: Cell) -> None:
         """Also sets `more`: whether there may be more items than blocks."""
         dialect, lane, batch, cursor = self._dialect, self._lane, self._access.queries.batch, self._cursor
         position = self._position(item)
-        with repeat_while(all_of(negate(found.exists.value), cursor.rank.value <= FEW_ROWS, batch > 0)):
+        with repeat_while(all_of(negate(found.exists.value), cursor.rank.value <= LIGHT, batch > 0)):
             rank, items, partitions = self._read(cursor.sequence.value)
             items = let("items", select(self._sorts is False or rank == cursor.rank.value, items, 0))
             slots = let("slots", select(partitions > 1, items, 0))

@@ -62,7 +62,7 @@ def split_of(tiling: Tiling, given: Unpacked, queries: Queries) -> Split:
     if spec.batch_invariant:
         slots *= cast(queries.batch, "int64")
         one_query_each = all_of(negate(queries.ragged), queries.each == 1)
-        rows = let("slot_rows", select(one_query_each, min(tiling.tile_rows, spec.group), tiling.tile_rows))
+        rows = let("slot_rows", select(one_query_each, tiling.slot_rows(True), tiling.slot_rows(False)))
     require(given.sizes["partial_floats"] >= slots * slot_floats(rows, spec.v_dim), "partials is too small")
     require(given.sizes["counter_words"] > slots, "counters is too small")
     aim = let("aim", minimum(blocks, tiling.resident))

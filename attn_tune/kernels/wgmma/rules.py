@@ -39,8 +39,8 @@ class WgmmaTiling(Tiling):
     specialist = True
 
     @classmethod
-    def refusal(cls, spec: Spec, device: Device) -> str | None:
-        reasons = {
+    def obstacles(cls, spec: Spec, device: Device) -> Mapping[str, object]:
+        return {
             "it needs sm_90a": device.arch != "sm_90a",
             "it multiplies 16-bit floats only": spec.kv_dtype not in ("float16", "bfloat16"),
             f"it needs rows that start at multiples of {ALIGNMENT_BYTES} bytes": not spec.aligned,
@@ -48,7 +48,6 @@ class WgmmaTiling(Tiling):
             "it does not rotate keys": spec.rotary_dim > 0,
             f"it needs values at most {2 * MAX_COLUMNS} wide": spec.v_dim > 2 * MAX_COLUMNS,
         }
-        return next((reason for reason, holds in reasons.items() if holds), None)
 
     @classmethod
     def wants(cls, spec: Spec, shape: Shape, device: Device) -> bool:
