@@ -99,10 +99,11 @@ class Bindings:
         return self._start(memory) >= 0
 
     def load(self, memory: Memory, offset: Expr) -> Expr:
-        """An element that is narrower than a word comes as the low bits of a uint32."""
+        """One expression, since a caller may guard it. A narrow element comes as the low bits of a uint32."""
         if (size := item_bytes(memory.dtype)) == WORD_BYTES:
-            return bits_as(self.load_words(memory, offset, 1)[0], memory.dtype)
-        byte = let("byte", self._start(memory) + offset * size)
+            word = T.call_extern("uint32", LOAD, *self._place(memory, offset, 1))
+            return bits_as(word, "float32") if memory.dtype == "float32" else cast(word, memory.dtype)
+        byte = self._start(memory) + offset * size
         number, _ = self._place(memory, 0, 1)
         word = T.call_extern("uint32", LOAD, number, byte >> 2)
         return word >> cast((byte & 3) * 8, "uint32") & 256**size - 1
