@@ -97,15 +97,15 @@ def dispatches(place, monkeypatch):
 
 
 @on("webgpu")
-@pytest.mark.parametrize("partitions", [1, 8])
+@pytest.mark.parametrize("partitions", [0, 8])
 def test_a_long_context_takes_several_launches(place, partitions, monkeypatch):
-    """With one partition a thread has 70,000 steps, more than lavapipe runs in one launch."""
+    """Unsplit, a thread has 70,000 steps, more than lavapipe runs in one launch."""
     knobs = {"threads": 64, "threads_per_row": 4, "row_groups": 16, "rows": 1, "keys": 1, "partitions": partitions}
     workload = changed("decode", [(1, 70_000), (1, 5)], q_heads=1, kv_heads=1, head_dim=8)
     seen = dispatches(place, monkeypatch)
     place.with_knobs(**knobs).check(make_inputs(workload))
     slots = place.target.device.units * partitions
-    assert len(seen()) >= 70_000 / grid.MOST_STEPS / min(slots // 2, 128)
+    assert len(seen()) >= 70_000 / grid.MOST_STEPS / min(max(slots // 2, 1), 128)
 
 
 @on("webgpu")

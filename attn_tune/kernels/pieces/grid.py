@@ -107,10 +107,9 @@ class Grid:
             keys = let("keys", maximum(divide(keys, self._partitions), 2 * minimum(keys >> 1, split.least_keys)))
             # The last stretch takes all that is left. Where the bits matter, that must be no more than a stretch.
             spare = tiling.tile_rows + 4 * step_keys if spec.batch_invariant else 0
-            stretches = maximum(divide_up(keys + spare, self._stretch_steps * step_keys), 1)
-            self._stretches = let("stretches", select(split.slots > 0, stretches, 1))
-            uses_slots = self._partitions * self._stretches > 1
-            most_tiles = select(uses_slots, minimum(most_tiles, divide(split.slots, self._partitions)), most_tiles)
+            self._stretches = let("stretches", maximum(divide_up(keys + spare, self._stretch_steps * step_keys), 1))
+            room = divide(maximum(split.slots, access.units), self._partitions)  # see SimtTiling.scratch_size
+            most_tiles = select(self._partitions * self._stretches > 1, minimum(most_tiles, room), most_tiles)
         tile_keys = cast(divide(keys, self._stretches) + 1, "float32") * cast(self._partitions, "float32")
         affordable = cast(access.units, "float32") * (UNIT_WORK / key_work) / tile_keys
         most_tiles = let("most_tiles", clamp(cast(minimum(affordable, float(MOST_BLOCKS)), "int32"), 1, most_tiles))

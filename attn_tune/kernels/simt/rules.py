@@ -98,6 +98,12 @@ class SimtTiling(GpuTiling):
     def resident(self) -> int:
         return PORTABLE_RESIDENT if self.portable else super().resident
 
+    def scratch_size(self, partitions: int, batch: int, one_query_each: bool) -> tuple[int, int]:
+        """With no partitions, a portable target still needs a slot a unit, to pass sums from launch to launch."""
+        if self.portable and not partitions:
+            partitions = batch = 1
+        return super().scratch_size(partitions, batch, one_query_each)
+
     def vectors(self, width: int) -> int:
         """How many vectors of a row one thread holds."""
         return -(-width // (self.threads_per_row * self.vector))
