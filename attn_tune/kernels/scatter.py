@@ -30,7 +30,10 @@ COLUMNS = 8  # of one row, for one thread
 
 
 def emit_scatter(program: Scatter, dialect: Dialect) -> None:
-    given = Unpacked(program.arguments, dialect)
+    scatter_tokens(program, dialect, Unpacked(program.arguments, dialect))
+
+
+def scatter_tokens(program: Scatter, dialect: Dialect, given: Unpacked) -> None:
     scatter = _Scatter(program, dialect, given)
     shapes = {
         "q": (program.q_heads, program.head_dim),
