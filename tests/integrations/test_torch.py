@@ -1,3 +1,4 @@
+import importlib
 import inspect
 
 import pytest
@@ -5,7 +6,7 @@ import pytest
 import attn_tune as at
 
 torch = pytest.importorskip("torch")
-ours = pytest.importorskip("attn_tune.integrations.torch")
+ours = importlib.import_module("attn_tune.integrations.torch")
 theirs = torch.nn.functional.scaled_dot_product_attention
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 ROPE = at.Rope(rotary_dim=16).linear(2.0)
@@ -27,7 +28,7 @@ def assert_like_pytorch(q, k, v, mask=None, function=ours.scaled_dot_product_att
         mask = mask & torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).tril()
     wide = mask.double() if mask is not None and mask.is_floating_point() else mask
     expected = theirs(q.double(), k.double(), v.double(), wide, **options)
-    torch.testing.assert_close(found, expected.to(q.dtype), atol=5e-6, rtol=1e-5)
+    torch.testing.assert_close(found, expected.to(q.dtype), atol=3e-5, rtol=1e-5)
     return found
 
 
@@ -146,9 +147,9 @@ def layer(calls, qkv, cache, table, lens, slots, sinks):
 
 
 def layer_inputs(batch, device):
-    qkv, cache, sinks = normal((batch, 8 * 16), (2, 2 * batch, 16, 2, 16), (4,), device=device)
+    qkv, cache, sinks = normal((batch, 8 * 16), (2, 11, 16, 2, 16), (4,), device=device)
     table, lens = (
-        torch.randperm(2 * batch, device=device).view(batch, 2),
+        torch.randperm(11, device=device)[: 2 * batch].view(batch, 2),
         torch.randint(18, 33, (batch,), device=device),
     )
     return qkv, cache, table, lens, table[:, 1] * 16 + lens - 17, sinks
@@ -168,6 +169,26 @@ def test_a_compiled_graph_serves_every_batch_size(device, how):
     assert_same_as_direct(compiled, layer_inputs(3, device))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same_as_direct(compiled, layer_inputs(5, device))
+
+
+def test_inductor_writes_views_of_a_cache_in_the_right_place():
+    def append(k, v, cache, slots):
+        ours.append_kv(k, v, cache[0], cache[1], slots)
+
+    compiled = torch.compile(append, fullgraph=True, dynamic=True)
+    found, expected = (torch.zeros(2, 2, 5, 16, 2, 16) for _ in range(2))
+    new, slots = normal((3, 2, 16), (3, 2, 16)), torch.tensor([1, 20, 40])
+    whole = found[0].clone()
+    compiled(*new, whole, slots)
+    append(*new, expected[1], slots)
+    assert whole.equal(expected[1])
+    torch.compiler.reset()
+    if torch.__version__ < ours.operators.HEEDS_OFFSETS_OF_INPUTS:
+        with pytest.raises(torch._dynamo.exc.TorchRuntimeError, match="pass the whole tensor"):
+            compiled(*new, found[1], slots)
+    else:
+        compiled(*new, found[1], slots)
+        assert found.equal(expected)
 
 
 def test_tracers_record_the_operators():

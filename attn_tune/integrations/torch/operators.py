@@ -33,6 +33,7 @@ _TYPES = {
 }
 _ATTENTION = [name for name in Options.__annotations__ if name not in ("stream", "target")]
 _CACHE = ["kv_layout", "k_scale", "v_scale"]
+HEEDS_OFFSETS_OF_INPUTS = "2.13"
 _rope = lru_cache(256)(Rope)
 
 
@@ -99,12 +100,34 @@ def _fake_attend(q: Tensor, k: Tensor, v: Tensor, *_: Tensor, return_lse: bool =
     return [out, q.new_empty(q.shape[:-1], dtype=torch.float32)] if return_lse else [out]
 
 
+def _secure_views(*written: Tensor | None) -> None:
+    """Inductor writes to the wrong place in two cases: a view's offset is symbolic, or an input has an offset."""
+    for tensor in (tensor for tensor in written if tensor is not None):
+        if isinstance(offset := tensor.storage_offset(), torch.SymInt):
+            for symbol in offset.node.expr.free_symbols:
+                offset.node.shape_env.evaluate_expr(symbol)  # which guards it, and makes it a constant
+        if torch.__version__ < HEEDS_OFFSETS_OF_INPUTS and any(map(Tensor.storage_offset, _inputs_under(tensor))):
+            raise InputError(
+                f"the pages come from an input that starts inside a larger tensor, and PyTorch {torch.__version__} "
+                f"would compile a write to the wrong place; pass the whole tensor and index it inside, or use "
+                f"PyTorch {HEEDS_OFFSETS_OF_INPUTS} or later"
+            )
+
+
+def _inputs_under(tensor: Tensor) -> list[Tensor]:
+    """Those of the graph that is being compiled which share the tensor's memory."""
+    shapes = getattr(getattr(tensor, "fake_mode", None), "shape_env", None)
+    inputs = (tracked.fake for tracked in getattr(shapes, "tracked_fakes", None) or ())
+    return [x for x in inputs if isinstance(x, Tensor) and x.untyped_storage() is tensor.untyped_storage()]
+
+
 def _split(qkv: Tensor, q_heads: int, kv_heads: int, *cache: Tensor | None, **options: Any) -> tuple[Tensor, ...]:
     k_pages, v_pages = cache
     return at.split_qkv(qkv, q_heads, kv_heads, k_pages=k_pages, v_pages=v_pages, **options)
 
 
-def _fake_split(qkv: Tensor, q_heads: int, kv_heads: int, *_: Tensor | None, **__: Any) -> tuple[Tensor, ...]:
+def _fake_split(qkv: Tensor, q_heads: int, kv_heads: int, *cache: Tensor | None, **_: Any) -> tuple[Tensor, ...]:
+    _secure_views(*cache)
     head_dim = qkv.shape[1:].numel() // (q_heads + 2 * kv_heads)
     return tuple(qkv.new_empty((qkv.shape[0], heads, head_dim)) for heads in (q_heads, kv_heads, kv_heads))
 
@@ -129,7 +152,7 @@ _define(
     _CACHE,
     "()",
     lambda *tensors, **options: at.append_kv(*tensors, **options),
-    lambda *_, **__: None,
+    lambda k, v, k_pages, v_pages, slots, **_: _secure_views(k_pages, v_pages),
 )
 _define(
     "split_qkv",
