@@ -23,7 +23,7 @@ FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attentio
 MODELS = {"cuda": ((32, 4096, 14336, 32, 8), 128256), "cpu": ((30, 576, 1536, 9, 3), 49152)}
 DTYPES = {"cuda": "bfloat16", "cpu": "float32"}
 CASES = {"cuda": ("1x8192", "1x32768", "8x4096"), "cpu": ("1x4096", "4x1024")}
-MOST_LOGIT_ERROR = 0.2  # of their norm; rounding to bfloat16 in every layer explains about a quarter of it
+MOST_LOGIT_ERROR = 0.2  # of their norm, which leaves room for rounding to bfloat16 in every layer
 
 
 class Clock:

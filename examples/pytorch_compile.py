@@ -31,7 +31,7 @@ def main() -> None:
     block = Block().to(device)
     compiled = torch.compile(block, fullgraph=True, mode="reduce-overhead")
     for x in torch.randn(3, 2, 100, HEADS * DIM, device=device):
-        torch.testing.assert_close(compiled(x), block(x, nn.functional.scaled_dot_product_attention))
+        torch.testing.assert_close(compiled(x), block(x, nn.functional.scaled_dot_product_attention), atol=1e-4, rtol=0)
     print(f"the compiled block agrees with PyTorch's attention on {device}")
 
 

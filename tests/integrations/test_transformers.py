@@ -1,10 +1,15 @@
+import importlib
+import json
+from pathlib import Path
+
 import pytest
+from click.testing import CliRunner
 
 import attn_tune as at
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-masks = pytest.importorskip("attn_tune.integrations.transformers.masks")
+masks = importlib.import_module("attn_tune.integrations.transformers.masks")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 SMALL = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "pad_token_id": 0}
@@ -195,3 +200,12 @@ def test_real_weights_generate_the_same_greedy_tokens(repository, changes, calls
             tokens.append(model.generate(**inputs, min_new_tokens=16, max_new_tokens=16, do_sample=False).tolist())
         assert tokens[0] == tokens[1]
     assert len(calls) == 2 * 16 * model.config.num_hidden_layers
+
+
+def test_the_benchmark_times_both(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    script = importlib.import_module("generation")
+    monkeypatch.setitem(script.MODELS, "cpu", ((1, 64, 32, 4, 2), 99))
+    options = ["--target=cpu", "--case=2x20", "--tokens=3", "--turns=1", "--cache=dynamic", "--cache=static", "--json"]
+    report = json.loads(CliRunner().invoke(script.main, options, catch_exceptions=False).stdout)
+    assert len(report["rows"]) == 2 and all(report["geometric_means"].values())
