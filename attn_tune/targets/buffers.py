@@ -13,14 +13,23 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import tvm_ffi
 
 from attn_tune.errors import InputError
-from attn_tune.kernels.addresses import GATHER_FUNCTION, GATHERED, OFFSET_BITS
+from attn_tune.kernels.addresses import (
+    GATHER_FUNCTION,
+    GATHERED,
+    OFFSET_BITS,
+    SCRATCH_FUNCTION,
+    TABLE_FUNCTION,
+    WORD_BYTES,
+)
 from attn_tune.kernels.arithmetic_probe import OPERATIONS_EACH, ArithmeticProbe
+from attn_tune.kernels.family import ceil_to
 from attn_tune.problem.dtypes import item_bytes
 from attn_tune.problem.spec import ALIGNMENT_BYTES
 from attn_tune.space.device import Device, Peaks
@@ -78,12 +87,12 @@ class BufferTarget(Target):
     def allocate(self, size: int) -> Buffer: ...
 
     @abstractmethod
-    def write(self, buffer: Buffer, data: np.ndarray) -> None:
-        """Bytes, from the buffer's start. They are as many as it has."""
+    def write(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
+        """Bytes that make whole words."""
 
     @abstractmethod
-    def read(self, buffer: Buffer, size: int) -> bytes | memoryview:
-        """All of it, once the queue has run."""
+    def read(self, buffer: Buffer, offset: int, size: int) -> memoryview:
+        """Whole words, once the queue has run."""
 
     @abstractmethod
     def prepare(self, code: DeviceCode) -> list[Any]:
@@ -106,7 +115,7 @@ class BufferTarget(Target):
         return once
 
     def _allocation(self, size: int) -> Allocation:
-        size = max(-(-size // ALIGNMENT_BYTES), 1) * ALIGNMENT_BYTES
+        size = ceil_to(max(size, 1), ALIGNMENT_BYTES)
         if size > self._most_bytes:
             raise InputError(f"a tensor has {size:,} bytes; {self.device.name} binds at most {self._most_bytes:,}")
         return Allocation(self.allocate(size), size)
@@ -141,18 +150,26 @@ class BufferTarget(Target):
         self._free_numbers.append(number)
 
     def copy(self, destination: int, source: int, size: int) -> None:
-        """To the device, only whole tensors."""
+        """Within the device, only whole tensors."""
         if not size:
             return
+        to_device, from_device = (address >> OFFSET_BITS >= GATHERED for address in (destination, source))
+        (buffer, _), offset = self.find(destination if to_device else source)
+        skipped = offset % WORD_BYTES
+        start, span = offset - skipped, ceil_to(skipped + size, WORD_BYTES)
         with self._lock:
-            if destination >> OFFSET_BITS < GATHERED:
-                allocation, offset = self.find(source)
-                _host_bytes(destination, size)[:] = np.frombuffer(self.read(*allocation), np.uint8, size, offset)
-            elif source >> OFFSET_BITS < GATHERED:
-                (buffer, whole), data = self.find(destination)[0], _host_bytes(source, size)
-                self.write(buffer, data if size == whole else np.pad(data, (0, whole - size)))
+            if to_device and from_device:
+                self.submit(Copy(self.find(source)[0], buffer, offset))
+            elif to_device and span == size:
+                self.write(buffer, start, _host_bytes(source, size))
+            elif to_device:
+                words = np.array(self.read(buffer, start, span), np.uint8)
+                words[skipped : skipped + size] = _host_bytes(source, size)
+                self.write(buffer, start, words)
             else:
-                self.submit(Copy(self.find(source)[0], self.find(destination)[0].buffer, 0))
+                _host_bytes(destination, size)[:] = np.frombuffer(
+                    self.read(buffer, start, span), np.uint8, size, skipped
+                )
 
     def fill(self, tensor: tvm_ffi.Tensor, byte: int) -> None:
         data = np.full(bytes_of(tensor), byte, np.uint8)
@@ -234,6 +251,12 @@ class _Call:
         self._gathered_bytes += allocation.size
         return start + offset
 
+    def scratch(self, floats: int) -> int:
+        return self._target.scratch(0, floats, 0).partials.data_ptr() >> OFFSET_BITS
+
+    def table(self, *words: int) -> int:
+        return _resident(self._target, words).data_ptr() >> OFFSET_BITS
+
     def launch(self, name: str, *arguments: Any) -> None:
         *given, blocks, threads = arguments
         numbers = [x for x in given if isinstance(x, int | float)]
@@ -253,4 +276,11 @@ class _Call:
         return buffer
 
 
+@cache
+def _resident(target: BufferTarget, words: tuple[int, ...]) -> tvm_ffi.Tensor:
+    return target.upload(np.array(words, np.int32))
+
+
 tvm_ffi.register_global_func(GATHER_FUNCTION, lambda pointer: _calling.get().gather(pointer))
+tvm_ffi.register_global_func(SCRATCH_FUNCTION, lambda floats: _calling.get().scratch(floats))
+tvm_ffi.register_global_func(TABLE_FUNCTION, lambda *words: _calling.get().table(*words))

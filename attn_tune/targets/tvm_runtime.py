@@ -32,6 +32,10 @@ def _runtime(name: str) -> tvm_ffi.Function:
     return tvm_ffi.get_global_func(f"runtime.{name}")
 
 
+def _part(buffer: Buffer, offset: int, size: int) -> tvm_ffi.Tensor:
+    return _runtime("TVMTensorCreateView")(buffer, tvm_ffi.Shape((size,)), buffer.dtype, offset)
+
+
 def attributes_of(target: str, index: int) -> dict[Attribute, Any]:
     """Also finds the runtime and the device, or says which is missing."""
     load_runtime_library()
@@ -58,12 +62,14 @@ class TvmRuntimeTarget(BufferTarget):
     def allocate(self, size: int) -> Buffer:
         return _runtime("TVMTensorAllocWithScope")(tvm_ffi.Shape((size,)), tvm_ffi.dtype("uint8"), self._hardware, None)
 
-    def write(self, buffer: Buffer, data: np.ndarray) -> None:
-        _runtime("TVMTensorCopyFromBytes")(buffer, ctypes.c_void_p(data.ctypes.data), data.nbytes)
+    def write(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
+        _runtime("TVMTensorCopyFromBytes")(
+            _part(buffer, offset, data.nbytes), ctypes.c_void_p(data.ctypes.data), data.nbytes
+        )
 
-    def read(self, buffer: Buffer, size: int) -> memoryview:
+    def read(self, buffer: Buffer, offset: int, size: int) -> memoryview:
         data = np.empty(size, np.uint8)
-        _runtime("TVMTensorCopyToBytes")(buffer, ctypes.c_void_p(data.ctypes.data), size)
+        _runtime("TVMTensorCopyToBytes")(_part(buffer, offset, size), ctypes.c_void_p(data.ctypes.data), size)
         return data.data
 
     def synchronize(self) -> None:
@@ -76,8 +82,7 @@ class TvmRuntimeTarget(BufferTarget):
     def submit(self, command: Command) -> None:
         if isinstance(command, Copy):
             (source, size), destination, offset = command
-            part = _runtime("TVMTensorCreateView")(destination, tvm_ffi.Shape((size,)), source.dtype, offset)
-            _runtime("TVMTensorCopyFromTo")(source, part)
+            _runtime("TVMTensorCopyFromTo")(source, _part(destination, offset, size))
             return
         kernel, buffers, numbers, blocks, threads = command
         tvm_ffi.get_global_func("__tvm_set_device")(self._hardware.dlpack_device_type(), self._hardware.index)

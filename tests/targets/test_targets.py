@@ -11,7 +11,14 @@ from attn_tune.targets import compiling, open_target
 from attn_tune.targets.binary import cpu_threads
 from attn_tune.targets.compiling import compile_program, symbol_of
 
-on_each_target = pytest.mark.parametrize("name", ["llvm", pytest.param("cuda", marks=pytest.mark.gpu)])
+on_each_target = pytest.mark.parametrize(
+    "name",
+    [
+        "llvm",
+        pytest.param("cuda", marks=pytest.mark.gpu),
+        *(pytest.param(x, marks=pytest.mark.needs(x)) for x in ("webgpu", "opencl")),
+    ],
+)
 
 
 def test_cpu_is_another_name_for_llvm():
@@ -39,6 +46,14 @@ def test_scratch_grows_and_its_counters_start_at_zero(name):
     assert small.partials.numel() >= 10 and large.partials.numel() >= 2**22 and large.counters.numel() >= 5000
     assert not target.download(large.counters).any()
     assert target.scratch(0, 10, 3).partials.data_ptr() == large.partials.data_ptr()
+
+
+@on_each_target
+def test_a_copy_of_a_few_bytes_leaves_their_neighbours(name):
+    target, bytes_ = open_target(name), np.array([7, 8], np.uint8)
+    tensor = target.upload(np.arange(7, dtype=np.uint8))
+    target.copy(tensor.data_ptr() + 3, bytes_.ctypes.data, 2)
+    assert target.download(tensor).tolist() == [0, 1, 2, 7, 8, 5, 6]
 
 
 def test_download_follows_strides():

@@ -10,7 +10,7 @@ import tvm_ffi
 from tvm import ir, tirx
 from tvm.tirx.script import builder as T
 
-from attn_tune.kernels.addresses import GATHER_FUNCTION, GATHERED, OFFSET_BITS
+from attn_tune.kernels.addresses import GATHER_FUNCTION, GATHERED, OFFSET_BITS, WORD_BYTES
 from attn_tune.kernels.emit import (
     Expr,
     all_of,
@@ -30,7 +30,7 @@ from attn_tune.kernels.memory import Memory, pointer_type
 from attn_tune.problem.dtypes import item_bytes
 
 LOAD, STORE = "attn_tune_load", "attn_tune_store"
-WORD_BYTES, MOST_WORDS = 4, 4
+MOST_WORDS = 4
 
 
 @dataclass

@@ -14,8 +14,9 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
+from attn_tune.kernels.addresses import OFFSET_BITS, SCRATCH_FUNCTION, TABLE_FUNCTION, WORD_BYTES
 from attn_tune.kernels.dialects.arithmetic import bfloat16_bits, cos_sin_of_turns, float16_bits
-from attn_tune.kernels.dialects.bindings import MOST_WORDS, WORD_BYTES, Bindings
+from attn_tune.kernels.dialects.bindings import MOST_WORDS, Bindings
 from attn_tune.kernels.dialects.dialect import Floats, Launch, Place, ScalarDialect
 from attn_tune.kernels.dialects.fp8 import fp8_bits, widen_fp8
 from attn_tune.kernels.emit import (
@@ -34,7 +35,7 @@ from attn_tune.kernels.emit import (
     reinterpret,
     when,
 )
-from attn_tune.kernels.memory import Memory, current_binder
+from attn_tune.kernels.memory import Memory, current_binder, pointer_type
 from attn_tune.problem.dtypes import FP8, item_bytes
 from attn_tune.space.device import Device
 
@@ -83,6 +84,18 @@ class PortableDialect(ScalarDialect):
 
     def elementwise_blocks(self, count: Expr, units: Expr) -> tuple[Expr, int]:
         return minimum(divide_up(count, ELEMENTWISE_THREADS), MOST_BLOCKS), ELEMENTWISE_THREADS
+
+    def borrowed(self, table: Sequence[int], floats: int) -> tuple[Memory, Memory]:
+        """In host code: a table of int32 values, and float32 scratch, from the launcher."""
+
+        def memory(name: str, dtype: str, number: Expr) -> Memory:
+            address = cast(let("number", number), "uint64") << cast(OFFSET_BITS, "uint64")
+            return Memory(let(name, reinterpret(pointer_type(dtype), address)), dtype)
+
+        return (
+            memory("table", "int32", T.call_packed(TABLE_FUNCTION, *table)),
+            memory("partials", "float32", T.call_packed(SCRATCH_FUNCTION, floats)),
+        )
 
     def barrier(self) -> None:
         """All of a block's threads must reach it, by a path that no value of their own decides."""

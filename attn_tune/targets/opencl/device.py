@@ -51,11 +51,11 @@ class OpenClTarget(BufferTarget):
     def allocate(self, size: int) -> Buffer:
         return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
 
-    def write(self, buffer: Buffer, data: np.ndarray) -> None:
-        cl.enqueue_copy(self._queue, buffer, data)
+    def write(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
+        cl.enqueue_copy(self._queue, buffer, data, dst_offset=offset)
 
-    def read(self, buffer: Buffer, size: int) -> memoryview:
-        cl.enqueue_copy(self._queue, data := np.empty(size, np.uint8), buffer)
+    def read(self, buffer: Buffer, offset: int, size: int) -> memoryview:
+        cl.enqueue_copy(self._queue, data := np.empty(size, np.uint8), buffer, src_offset=offset)
         return data.data
 
     def synchronize(self) -> None:

@@ -1,5 +1,6 @@
 """One WebGPU adapter, held to what a browser would allow."""
 
+import os
 import struct
 from collections.abc import Callable, Sequence
 from itertools import groupby
@@ -31,6 +32,8 @@ BINDING_TYPES = {BUFFER: "read-only-storage", WRITTEN_BUFFER: "storage"}
 
 
 def adapters() -> list[Any]:
+    if "XDG_RUNTIME_DIR" not in os.environ:  # then Mesa, to order the devices, would complain that there is no display
+        os.environ.setdefault("NODEVICE_SELECT", "1")
     found = [x for x in wgpu.gpu.enumerate_adapters_sync() if not x.info["backend_type"].startswith("OpenGL")]
     return sorted(found, key=lambda adapter: list(UNITS).index(adapter.info["adapter_type"]))
 
@@ -60,15 +63,15 @@ class WebGpuTarget(BufferTarget):
     def allocate(self, size: int) -> Buffer:
         return self.gpu.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
 
-    def write(self, buffer: Buffer, data: np.ndarray) -> None:
-        self.gpu.queue.write_buffer(buffer, 0, data)
+    def write(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
+        self.gpu.queue.write_buffer(buffer, offset, data)
         self.gpu.queue.submit([])  # which frees the staged copy
 
-    def read(self, buffer: Buffer, size: int) -> memoryview:
-        return self.gpu.queue.read_buffer(buffer, 0, size)
+    def read(self, buffer: Buffer, offset: int, size: int) -> memoryview:
+        return self.gpu.queue.read_buffer(buffer, offset, size)
 
     def synchronize(self) -> None:
-        self.read(self.spare("fence"), 4)
+        self.read(self.spare("fence"), 0, 4)
 
     def prepare(self, code: DeviceCode) -> list[Any]:
         return list(map(self._pipeline, code.kernels))
@@ -147,7 +150,7 @@ class WebGpuTarget(BufferTarget):
             encoder = encode()
             encoder.resolve_query_set(clock, 0, 2, ticks, 0)
             self.gpu.queue.submit([encoder.finish()])
-            start, end = struct.unpack("<2Q", self.read(ticks, 16))
+            start, end = struct.unpack("<2Q", self.read(ticks, 0, 16))
             return (end - start) * tick_ns / 1e3
 
         return once

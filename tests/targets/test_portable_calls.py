@@ -1,0 +1,46 @@
+"""The public calls and the tuner on WebGPU and OpenCL."""
+
+import gc
+
+import numpy as np
+import pytest
+from runtime.examples import DECODE, inputs, run
+
+import attn_tune as at
+from attn_tune.kernels.families import default_config
+from attn_tune.problem.checker import Checker
+from attn_tune.targets import open_target
+
+on_each_target = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.needs(name)) for name in ("webgpu", "opencl")]
+)
+
+
+@on_each_target
+def test_host_arrays_go_there_and_back(name):
+    out, lse = run(at.Dispatcher(), inputs(DECODE), target=name, return_lse=True)
+    assert isinstance(out, np.ndarray)
+    Checker(inputs(DECODE)).check(out, lse)
+
+
+@pytest.mark.needs("webgpu")
+def test_a_search_stores_a_winner_that_calls_then_use(tmp_path):
+    knobs = default_config(DECODE.spec, DECODE.shape, open_target("webgpu").device).knobs | {"partitions": [3, 8]}
+    (space := tmp_path / "simt.toml").write_text(
+        "family = 'simt'\n[knobs]\n" + "".join(f"{k} = {x}\n" for k, x in knobs.items())
+    )
+    tiny = DECODE.to_json() | {"batch": [{"q_len": 1, "kv_len": 9}]}
+    at.search([tiny], "webgpu", trials=2, space=space)
+    choice = at.Dispatcher().lookup(tiny, "webgpu")
+    assert choice.kind == "exact" and choice.time_us > 0
+
+
+@on_each_target
+def test_a_buffer_is_freed_with_its_tensor(name):
+    target = open_target(name)
+    address = (tensor := target.empty((4,), "float32")).data_ptr()
+    target.find(address)
+    del tensor
+    gc.collect()
+    with pytest.raises(at.InputError, match="pass host arrays"):
+        target.find(address)
