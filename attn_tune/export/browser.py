@@ -33,7 +33,7 @@ def browser_files(specs: Iterable[Spec], known: Table) -> dict[str, bytes]:
     """A page meets other GPUs than the tuned one, so a second table needs nothing beyond WebGPU's least."""
     specs = [spec for spec in specs if not (spec.batch_invariant or spec.prefix_part)]  # those take several kernels
     plain = replace(known.device, arch=PLAIN_ARCH, lanes=1, shared_bytes=LEAST_SHARED_BYTES)
-    files, tables = {}, []
+    files, tables = dict[str, bytes](), []
     for device in dict.fromkeys((known.device, plain)):
         table = known if device == known.device else Table(device, known.results, known.fingerprint, known.times_beside)
         results = bundle_table(specs, table, aligned_only=True)
