@@ -18,23 +18,37 @@ export async function load(device) {
   const dispatch = await (await fetched("dispatch.json")).json();
   const lanes = device.features.has("subgroups") ? (device.adapterInfo?.subgroupMinSize ?? 4) : 1;
   const bytes = device.limits.maxComputeWorkgroupStorageSize;
-  return new Bundle(device, dispatch, dispatch.tables.find((x) => x.lanes <= lanes && x.shared_bytes <= bytes));
+  return new Bundle(
+    device,
+    dispatch,
+    dispatch.tables.find((x) => x.lanes <= lanes && x.shared_bytes <= bytes),
+  );
 }
 
 class Bundle {
-  #device; #dispatch; #table; #programs = new Map(); #buffers = new Map();
+  #device;
+  #dispatch;
+  #table;
+  #programs = new Map();
+  #buffers = new Map();
 
   constructor(device, dispatch, table) {
     [this.#device, this.#dispatch, this.#table] = [device, dispatch, table];
   }
 
   /** Whether the kernels use subgroups. */
-  get subgroups() { return this.#table.lanes > 1; }
+  get subgroups() {
+    return this.#table.lanes > 1;
+  }
 
   /** Compiles every kernel now, rather than on its first use. */
-  async warmup() { await Promise.all(this.#table.rows.map((row) => this.#program(row.kernel))); }
+  async warmup() {
+    await Promise.all(this.#table.rows.map((row) => this.#program(row.kernel)));
+  }
 
-  attention(q, k, v, out, options = {}) { return this.#attend("dense", { ...options, q, k, v, out }); }
+  attention(q, k, v, out, options = {}) {
+    return this.#attend("dense", { ...options, q, k, v, out });
+  }
 
   varlenAttention(q, k, v, q_indptr, kv_indptr, out, options = {}) {
     return this.#attend("ragged", { ...options, q, k, v, q_indptr, kv_indptr, out });
@@ -47,29 +61,57 @@ class Bundle {
   async appendKv(k, v, k_pages, v_pages, slots, options = {}) {
     const page_kv_layout = options.kv_layout ?? "NHD";
     const [row] = this.#rows({
-      program: "Scatter", dtype: k.dtype, kv_heads: k.shape[1], head_dim: k.shape[2], v_dim: v.shape[2],
-      page_dtype: k_pages.dtype, page_kv_layout, page_size: k_pages.shape[page_kv_layout === "HND" ? 2 : 1],
+      program: "Scatter",
+      dtype: k.dtype,
+      kv_heads: k.shape[1],
+      head_dim: k.shape[2],
+      v_dim: v.shape[2],
+      page_dtype: k_pages.dtype,
+      page_kv_layout,
+      page_size: k_pages.shape[page_kv_layout === "HND" ? 2 : 1],
     });
     return this.#run(row, { ...options, k, v, k_pages, v_pages, slots });
   }
 
   /** `outs` and `lses` are stacked on a first axis. */
   async mergeStates(outs, lses, out, lse) {
-    const [row] = this.#rows({ program: "MergeStates", dtype: out.dtype, dim: out.shape.at(-1), rank: lse.shape.length });
+    const [row] = this.#rows({
+      program: "MergeStates",
+      dtype: out.dtype,
+      dim: out.shape.at(-1),
+      rank: lse.shape.length,
+    });
     return this.#run(row, { outs, lses, out, lse });
   }
 
   async #attend(layout, given) {
-    const { q, k, v, rope } = given, has = (name) => given[name] != null;
-    const kv_layout = given.kv_layout ?? "NHD", paged = layout === "paged", head_dim = q.shape.at(-1);
+    const { q, k, v, rope } = given,
+      has = (name) => given[name] != null;
+    const kv_layout = given.kv_layout ?? "NHD",
+      paged = layout === "paged",
+      head_dim = q.shape.at(-1);
     const decode = layout === "dense" ? q.shape[1] === 1 : paged && !has("q_indptr");
     const spec = {
-      program: "Attention", q_heads: q.shape.at(-2), kv_heads: k.shape.at(kv_layout === "HND" ? 1 : -2), head_dim,
-      v_dim: v.shape.at(-1), dtype: q.dtype, kv_dtype: k.dtype, layout, kv_layout,
-      page_size: paged ? k.shape[kv_layout === "HND" ? 2 : 1] : 1, page_list: has("page_indptr") ? "csr" : "table",
-      decode, causal: decode || Boolean(given.causal), window: has("window"),
-      sink_tokens: has("window") && given.sink_tokens > 0, sinks: has("sinks"), softcap: has("softcap"),
-      alibi: has("alibi_slopes"), mask: given.mask?.dtype ?? null, rope_interleaved: Boolean(rope?.interleaved),
+      program: "Attention",
+      q_heads: q.shape.at(-2),
+      kv_heads: k.shape.at(kv_layout === "HND" ? 1 : -2),
+      head_dim,
+      v_dim: v.shape.at(-1),
+      dtype: q.dtype,
+      kv_dtype: k.dtype,
+      layout,
+      kv_layout,
+      page_size: paged ? k.shape[kv_layout === "HND" ? 2 : 1] : 1,
+      page_list: has("page_indptr") ? "csr" : "table",
+      decode,
+      causal: decode || Boolean(given.causal),
+      window: has("window"),
+      sink_tokens: has("window") && given.sink_tokens > 0,
+      sinks: has("sinks"),
+      softcap: has("softcap"),
+      alibi: has("alibi_slopes"),
+      mask: given.mask?.dtype ?? null,
+      rope_interleaved: Boolean(rope?.interleaved),
       rotary_dim: rope ? (rope.frequencies ? 2 * rope.frequencies.length : (rope.rotary_dim ?? head_dim)) : 0,
       v_in_k: v.shape.at(-1) < head_dim && v.buffer === k.buffer && (v.offset ?? 0) === (k.offset ?? 0),
     };
@@ -77,19 +119,33 @@ class Bundle {
     const distance = ({ position }) =>
       position.reduce((sum, x, i) => sum + (i ? 1 : this.#dispatch.rows_weight) * Math.abs(x - here[i]), 0);
     const row = this.#rows(spec).reduce((best, other) => (distance(other) < distance(best) ? other : best));
-    const [partials, counters] = ["float32", "int32"].map((dtype, i) => (
-      { buffer: this.#buffer(dtype, 4 * row.scratch[i]), dtype, shape: [row.scratch[i]] }
-    ));
+    const [partials, counters] = ["float32", "int32"].map((dtype, i) => ({
+      buffer: this.#buffer(dtype, 4 * row.scratch[i]),
+      dtype,
+      shape: [row.scratch[i]],
+    }));
     const rotation = rope && { rope_turns: this.#turns(rope, spec.rotary_dim), rope_factor: rope.factor ?? 1 };
     const { sink_tokens, scale, ...rest } = given;
     const sinks = spec.sink_tokens && { sink_tokens };
-    return this.#run(row, { ...rest, ...sinks, ...rotation, ...row.knobs, scale: scale ?? head_dim ** -0.5, partials, counters });
+    return this.#run(row, {
+      ...rest,
+      ...sinks,
+      ...rotation,
+      ...row.knobs,
+      scale: scale ?? head_dim ** -0.5,
+      partials,
+      counters,
+    });
   }
 
   /** In doublings: the rows of a sequence, the rows of the call, and the keys of a sequence. */
   #position({ layout, q_heads, kv_heads, page_size, page_list, decode }, given) {
-    const { q, k, page_table } = given, dense = layout === "dense";
-    const batch = Math.max(dense ? q.shape[0] : layout === "paged" ? given.kv_lens.shape[0] : given.q_indptr.shape[0] - 1, 1);
+    const { q, k, page_table } = given,
+      dense = layout === "dense";
+    const batch = Math.max(
+      dense ? q.shape[0] : layout === "paged" ? given.kv_lens.shape[0] : given.q_indptr.shape[0] - 1,
+      1,
+    );
     const queries = dense ? q.shape[0] * q.shape[1] : q.shape[0];
     const listed = page_table && Math.floor(page_table.shape.at(-1) / (page_list === "csr" ? batch : 1));
     const capacity = dense ? k.shape[1] : page_table ? listed * page_size : Math.floor(k.shape[0] / batch);
@@ -128,20 +184,33 @@ class Bundle {
   #program(symbol) {
     const compile = async () => {
       const program = await import(new URL(`kernels/${symbol}.js`, import.meta.url));
-      const pipelines = await Promise.all(Object.entries(program.kernels).map(async ([name, parameters]) => {
-        const types = parameters.filter((x) => x.endsWith("buffer")).map((x) => (x === "buffer" ? "read-only-storage" : "storage"));
-        const entries = [...types, "uniform"].map((type, binding) => ({ binding, visibility: GPUShaderStage.COMPUTE, buffer: { type } }));
-        const layout = this.#device.createBindGroupLayout({ entries });
-        const module = this.#device.createShaderModule({ code: await (await fetched(`kernels/${name}.wgsl`)).text() });
-        const pipeline = await this.#device.createComputePipelineAsync({
-          layout: this.#device.createPipelineLayout({ bindGroupLayouts: [layout] }),
-          compute: { module, entryPoint: name },
-        });
-        return [name, { types, layout, pipeline }];
-      }));
+      const pipelines = await Promise.all(
+        Object.entries(program.kernels).map(async ([name, parameters]) => {
+          const types = parameters
+            .filter((x) => x.endsWith("buffer"))
+            .map((x) => (x === "buffer" ? "read-only-storage" : "storage"));
+          const entries = [...types, "uniform"].map((type, binding) => ({
+            binding,
+            visibility: GPUShaderStage.COMPUTE,
+            buffer: { type },
+          }));
+          const layout = this.#device.createBindGroupLayout({ entries });
+          const module = this.#device.createShaderModule({
+            code: await (await fetched(`kernels/${name}.wgsl`)).text(),
+          });
+          const pipeline = await this.#device.createComputePipelineAsync({
+            layout: this.#device.createPipelineLayout({ bindGroupLayouts: [layout] }),
+            compute: { module, entryPoint: name },
+          });
+          return [name, { types, layout, pipeline }];
+        }),
+      );
       return { ...program, pipelines: Object.fromEntries(pipelines) };
     };
-    const forget = (error) => { this.#programs.delete(symbol); throw error; };
+    const forget = (error) => {
+      this.#programs.delete(symbol);
+      throw error;
+    };
     if (!this.#programs.has(symbol)) this.#programs.set(symbol, compile().catch(forget));
     return this.#programs.get(symbol);
   }
@@ -158,17 +227,24 @@ class Bundle {
       values[name] = value;
     }
     const numbers = Object.entries(program.numbers).map(([name, dtype]) => {
-      const value = values[name], whole = dtype !== "float32";
+      const value = values[name],
+        whole = dtype !== "float32";
       if (whole ? value === (value | 0) : Number.isFinite(Math.fround(value)) && (name === "scale" || value > 0)) {
         return whole ? BigInt(value) : Math.fround(value);
       }
-      throw new RangeError(`attn-tune: ${name} is ${value}; it must be ${whole ? "an int32" : "a float32 in its range"}`);
+      throw new RangeError(
+        `attn-tune: ${name} is ${value}; it must be ${whole ? "an int32" : "a float32 in its range"}`,
+      );
     });
     const call = new Call(this.#device, this.#dispatch, program.pipelines, (...need) => this.#buffer(...need));
     this.#device.pushErrorScope("validation");
     let scope;
     try {
-      program.default(call, ...program.tensors.map((name) => values[name] && call.tensor(name, values[name])), ...numbers);
+      program.default(
+        call,
+        ...program.tensors.map((name) => values[name] && call.tensor(name, values[name])),
+        ...numbers,
+      );
     } finally {
       scope = this.#device.popErrorScope();
     }
@@ -179,7 +255,9 @@ class Bundle {
 
 /** What a kernel's host code calls. It knows a tensor by an address: the tensor's number, then an offset in bytes. */
 class Call {
-  #tensors = []; #gathered = []; #gatheredBytes = 0;
+  #tensors = [];
+  #gathered = [];
+  #gatheredBytes = 0;
 
   constructor(device, dispatch, pipelines, spare) {
     Object.assign(this, { device, dispatch, pipelines, spare, offsetBits: BigInt(dispatch.offset_bits) });
@@ -188,7 +266,9 @@ class Call {
   /** As a DLTensor's fields. Views of one buffer share the number in their addresses, so that overlaps show. */
   tensor(name, { buffer, dtype, shape, strides, offset = 0 }) {
     if (!(buffer instanceof GPUBuffer && dtype in this.dispatch.dtypes && shape)) {
-      throw new TypeError(`attn-tune: ${name} must have a GPUBuffer, a shape, and a dtype of ${Object.keys(this.dispatch.dtypes)}`);
+      throw new TypeError(
+        `attn-tune: ${name} must have a GPUBuffer, a shape, and a dtype of ${Object.keys(this.dispatch.dtypes)}`,
+      );
     }
     const [code, size] = this.dispatch.dtypes[dtype];
     strides ??= shape.map((_, axis) => shape.slice(axis + 1).reduce((a, b) => a * b, 1));
@@ -208,8 +288,10 @@ class Call {
   gather(address) {
     if (!address) return -1n;
     const views = this.#tensors.filter((x) => x.address === address);
-    const start = Math.min(...views.map((x) => x.start)) & ~15, end = Math.ceil(Math.max(...views.map((x) => x.end)) / 4) * 4;
-    const [{ name, buffer, offset }] = views, at = this.#gatheredBytes;
+    const start = Math.min(...views.map((x) => x.start)) & ~15,
+      end = Math.ceil(Math.max(...views.map((x) => x.end)) / 4) * 4;
+    const [{ name, buffer, offset }] = views,
+      at = this.#gatheredBytes;
     if (!(buffer.usage & COPY_SRC)) throw new RangeError(`attn-tune: the buffer of ${name} needs the usage COPY_SRC`);
     this.#gathered.push([buffer, start, at, end - start]);
     this.#gatheredBytes += Math.ceil((end - start) / 16) * 16;
@@ -217,23 +299,33 @@ class Call {
   }
 
   launch(name, ...given) {
-    const { device } = this, { types, layout, pipeline } = this.pipelines[name], encoder = device.createCommandEncoder();
+    const { device } = this,
+      { types, layout, pipeline } = this.pipelines[name],
+      encoder = device.createCommandEncoder();
     const buffers = given.slice(0, types.length).map((address, binding) => {
       if (!address) return this.spare(binding);
       if (Number(address >> this.offsetBits) !== this.dispatch.gathered) return this.#find(address).buffer;
       const buffer = this.spare("gathered", this.#gatheredBytes);
-      for (const [source, start, at, size] of this.#gathered) encoder.copyBufferToBuffer(source, start, buffer, at, size);
+      for (const [source, start, at, size] of this.#gathered)
+        encoder.copyBufferToBuffer(source, start, buffer, at, size);
       [this.#gathered, this.#gatheredBytes] = [[], 0];
       return buffer;
     });
     buffers.forEach((buffer, binding) => {
       if (types[binding] === "storage" && buffers.some((other, i) => other === buffer && i !== binding)) {
-        throw new RangeError(`attn-tune: ${this.#find(given[binding]).name} is written, so WebGPU needs it in a buffer of its own`);
+        throw new RangeError(
+          `attn-tune: ${this.#find(given[binding]).name} is written, so WebGPU needs it in a buffer of its own`,
+        );
       }
     });
-    const blocks = given.at(-2), numbers = [...given.slice(types.length, -2), blocks - 1n];
+    const blocks = given.at(-2),
+      numbers = [...given.slice(types.length, -2), blocks - 1n];
     const words = new DataView(new ArrayBuffer(Math.ceil(numbers.length / 4) * 16));
-    numbers.forEach((x, i) => (typeof x === "bigint" ? words.setInt32(4 * i, Number(BigInt.asIntN(32, x)), true) : words.setFloat32(4 * i, x, true)));
+    numbers.forEach((x, i) =>
+      typeof x === "bigint"
+        ? words.setInt32(4 * i, Number(BigInt.asIntN(32, x)), true)
+        : words.setFloat32(4 * i, x, true),
+    );
     const uniform = device.createBuffer({ size: words.byteLength, usage: UNIFORM | COPY_DST });
     device.queue.writeBuffer(uniform, 0, words.buffer);
     const entries = [...buffers, uniform].map((buffer, binding) => ({ binding, resource: { buffer } }));
@@ -246,5 +338,7 @@ class Call {
     uniform.destroy();
   }
 
-  #find(address) { return this.#tensors.find((x) => x.address === address); }
+  #find(address) {
+    return this.#tensors.find((x) => x.address === address);
+  }
 }
