@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from attn_tune.errors import AttnTuneError, InputError
+from attn_tune.export.compiled_table import compiled_table
 from attn_tune.export.contents import bundle_programs, bundle_table
-from attn_tune.export.linking import find_compiler, link
+from attn_tune.export.linking import files_for_c, find_compiler, link
 from attn_tune.kernels.families import tiling_of
 from attn_tune.kernels.programs import Attention, Program
 from attn_tune.measure.builders import Builders
@@ -19,7 +20,6 @@ from attn_tune.space.device import Device
 from attn_tune.store.atomic import write_atomically
 from attn_tune.store.cache import KernelCache
 from attn_tune.store.results import Result, results_document
-from attn_tune.targets.binary import Binary
 from attn_tune.targets.compiling import fingerprint, symbol_of
 
 TABLE = "table.json"
@@ -45,19 +45,16 @@ def export(
     if form == "source":
         sources = {f"{binary.symbol}.{SOURCE_SUFFIXES[device.target]}": binary.source.encode() for binary in binaries}
         return _write(folder, sources | {TABLE: _encoded(document)})
-    return _write_bundle(folder, document, compiler, device, binaries)
+    library = link(compiler, device, binaries, compiled_table(device, results, programs))
+    return _write_bundle(folder, document, library, device.target)
 
 
-def _write_bundle(
-    folder: Path, document: dict[str, Any], compiler: list[str], device: Device, binaries: Sequence[Binary]
-) -> list[Path]:
+def _write_bundle(folder: Path, document: dict[str, Any], library: bytes, target: str) -> list[Path]:
     """The library is named by its content and the manifest comes last, so a reader never sees half of an update."""
-    library = link(compiler, device.target, binaries)
     digest, replaced = hashlib.sha256(library).hexdigest(), _library_in(folder)
-    name = f"kernels-{digest[:12]}.so"
-    written = _write(
-        folder, {name: library, MANIFEST: _encoded(document | {"library": {"file": name, "sha256": digest}})}
-    )
+    name = f"libattn_tune-{digest[:12]}.so"
+    manifest = _encoded(document | {"library": {"file": name, "sha256": digest}})
+    written = _write(folder, {name: library, **files_for_c(name, target), MANIFEST: manifest})
     if replaced and replaced not in written:
         replaced.unlink(missing_ok=True)
     return written
