@@ -62,6 +62,11 @@ double error_of(const Half *q, const Half *out, int64_t keys, Rows key_and_value
 }
 
 void run(int64_t batch, int64_t kv_len, int64_t q_len) {
+  size_t scratch_bytes;
+  check(attn_tune_scratch_bytes(kDevice, &scratch_bytes));
+  void *scratch = allocate(scratch_bytes);
+  check(attn_tune_prepare_scratch(kDevice, scratch, stream()));
+
   const int64_t pages_each = (kv_len + kPageSize - 1) / kPageSize, pages = batch * pages_each, tokens = batch * q_len;
   std::mt19937 random;
   std::vector<Half> normal(1000003);
@@ -84,11 +89,6 @@ void run(int64_t batch, int64_t kv_len, int64_t q_len) {
   Array<int32_t> kv_lens({batch}, [&](size_t) { return kv_len; });
   Array<int32_t> q_indptr({batch + 1}, [&](size_t i) { return i * q_len; });
   Array<int64_t> slots({tokens}, [&](size_t i) { return slot(i / q_len, kv_len - q_len + i % q_len); });
-
-  size_t scratch_bytes;
-  check(attn_tune_scratch_bytes(kDevice, &scratch_bytes));
-  void *scratch = allocate(scratch_bytes);
-  check(attn_tune_prepare_scratch(kDevice, scratch, stream()));
 
   AttnTuneCall append{};
   append.k = &k.tensor, append.v = &v.tensor, append.slots = &slots.tensor;
