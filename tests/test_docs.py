@@ -33,7 +33,7 @@ def empty_database():
 def try_command(line):
     """An export of a file on the page is run, since examples use it. The others take minutes, and are only parsed."""
     name, *options = shlex.split(line, comments=True)[1:]
-    if name == "export" and "--workloads" in options:
+    if name == "export" and "workloads.json" in options:
         if not shutil.which("cc"):
             pytest.skip("linking needs a C compiler")
         cli(name, *options)
@@ -53,6 +53,8 @@ def test_examples(page, tmp_path, monkeypatch):
             if file == "workloads.json":
                 assert read_workloads(file)
         elif language == "python":
+            for package in re.findall(r"^(?:import|from) (torch|transformers)\b", code, re.MULTILINE):
+                pytest.importorskip(package)
             exec(compile(code, page.name, "exec"), names)
         elif language == "sql":
             with empty_database() as connection:
@@ -69,7 +71,7 @@ def test_links(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 def absent_from(page, names):
