@@ -23,7 +23,8 @@ def _needs_operator(lead: Tensor) -> bool:
     )
 
 
-def _attend(name: str, tensors: tuple[Any, ...], out: Tensor | None, options: Any) -> Any:
+def attend(name: str, tensors: tuple[Any, ...], out: Tensor | None, options: Any) -> Any:
+    """The attention call of that name."""
     if not _needs_operator(tensors[0]):
         if torch.is_grad_enabled():
             refuse_gradients((*tensors, *options.values()))
@@ -34,7 +35,7 @@ def _attend(name: str, tensors: tuple[Any, ...], out: Tensor | None, options: An
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, *, out: Tensor | None = None, **options: Unpack[Options]) -> Any:
-    return _attend("attention", (q, k, v), out, options)
+    return attend("attention", (q, k, v), out, options)
 
 
 def varlen_attention(
@@ -47,7 +48,7 @@ def varlen_attention(
     out: Tensor | None = None,
     **options: Unpack[Options],
 ) -> Any:
-    return _attend("varlen_attention", (q, k, v, q_indptr, kv_indptr), out, options)
+    return attend("varlen_attention", (q, k, v, q_indptr, kv_indptr), out, options)
 
 
 def paged_attention(
@@ -63,7 +64,7 @@ def paged_attention(
     **options: Unpack[Options],
 ) -> Any:
     tensors = q, k_pages, v_pages, page_table, kv_lens, q_indptr
-    return _attend("paged_attention", tensors, out, {**options, "kv_layout": kv_layout})
+    return attend("paged_attention", tensors, out, {**options, "kv_layout": kv_layout})
 
 
 def append_kv(

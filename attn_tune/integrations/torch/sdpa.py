@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attn_tune.errors import InputError
-from attn_tune.integrations.torch.calls import attention
+from attn_tune.integrations.torch.calls import attend
 
 WIDTH_STEP = 8
 HINT_BITS = 4  # the leading bits of a length that choose a kernel
@@ -35,11 +35,11 @@ def attend_heads_first(
         options["max_kv_len"] = kv_len & -1 << max(kv_len.bit_length() - HINT_BITS, 0)
     if head_dim % WIDTH_STEP == 0 and v_dim % WIDTH_STEP == 0:
         out = q.new_empty((batch, heads, q_len, v_dim)).transpose(1, 2) if by_head and q_len > 1 else None
-        return attention(q, k, v, out=out, **options)
+        return attend("attention", (q, k, v), out, options)
     if options.get("scale") is None:
         options["scale"] = head_dim**-0.5
     q, k, v = pad(q, (0, -head_dim % WIDTH_STEP)), pad(k, (0, -head_dim % WIDTH_STEP)), pad(v, (0, -v_dim % WIDTH_STEP))
-    return attention(q, k, v, **options)[..., :v_dim].contiguous()
+    return attend("attention", (q, k, v), None, options)[..., :v_dim].contiguous()
 
 
 def attend_from_top_left(
@@ -80,8 +80,8 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         options["mask"] = attn_mask if attn_mask.dim() > 1 else attn_mask.view(1, -1)
     by_head = leading is not None or query.is_contiguous()  # like PyTorch's, the result is laid out as the query is
-    attend = attend_from_top_left if is_causal else attend_heads_first
-    out = attend(query, key, value, options, by_head).transpose(1, 2)
+    aligned = attend_from_top_left if is_causal else attend_heads_first
+    out = aligned(query, key, value, options, by_head).transpose(1, 2)
     out = out.contiguous() if by_head else out
     return out if leading is None else out.view(*leading, *out.shape[2:])
 
