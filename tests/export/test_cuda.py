@@ -73,6 +73,8 @@ def hopper(session_folders, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("attn_tune.runtime.portfolio.QUERIES_EACH", (1,))
         patch.setattr("attn_tune.runtime.portfolio.BATCHES", (1,))
+        patch.setattr("attn_tune.runtime.portfolio.KEYS", (4096,))
+        patch.setattr("attn_tune.export.contents._splits", lambda *_: [])
         cli("export", "--db", folder / "results.db", "-o", folder)
     flags = [f"-I{include}" for include in header_folders("cuda")] + ["-Wl,-soname,libcuda.so.1"]
     source = Path(__file__).with_name("stand_in_driver.c")

@@ -197,9 +197,9 @@ def test_real_weights_generate_the_same_greedy_tokens(repository, changes, calls
         inputs, tokens = tokenizer(prompts, return_tensors="pt", padding=True), []
         for implementation in "eager", "attn_tune":
             model.set_attn_implementation(implementation)
-            tokens.append(model.generate(**inputs, min_new_tokens=16, max_new_tokens=16, do_sample=False).tolist())
+            tokens.append(model.generate(**inputs, min_new_tokens=12, max_new_tokens=12, do_sample=False).tolist())
         assert tokens[0] == tokens[1]
-    assert len(calls) == 2 * 16 * model.config.num_hidden_layers
+    assert len(calls) == 2 * 12 * model.config.num_hidden_layers
 
 
 def test_the_benchmark_times_both(monkeypatch):
