@@ -10,7 +10,7 @@ from attn_tune.errors import InputError
 
 @click.command()
 @click.option("-o", "--output", type=PATH, default="attn-tune-bundle", show_default=True, metavar="DIR")
-@click.option("--target", metavar="T", help="cuda, or llvm (cpu). [default: that of the latest search]")
+@click.option("--target", metavar="T", help="See attn-tune targets. [default: that of the latest search]")
 @selection_options
 @click.option(
     "--format", "form", type=click.Choice(["library", "json", "source"]), default="library", show_default=True

@@ -2,16 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from attn_tune.errors import AttnTuneError, InputError
+from attn_tune.export.browser import browser_files, remove_replaced
 from attn_tune.export.compiled_table import compiled_table
 from attn_tune.export.contents import bundle_programs, bundle_table
 from attn_tune.export.linking import files_for_c, find_compiler, link
 from attn_tune.kernels.families import tiling_of
 from attn_tune.kernels.programs import Attention, Program
+from attn_tune.kernels.simt.rules import PORTABLE_TARGETS
 from attn_tune.measure.builders import Builders
 from attn_tune.problem.spec import Spec
 from attn_tune.runtime.bundle import MANIFEST, described
@@ -20,10 +22,11 @@ from attn_tune.space.device import Device
 from attn_tune.store.atomic import write_atomically
 from attn_tune.store.cache import KernelCache
 from attn_tune.store.results import Result, results_document
+from attn_tune.targets import archive
 from attn_tune.targets.compiling import fingerprint, symbol_of
 
 TABLE = "table.json"
-SOURCE_SUFFIXES = {"cuda": "cu", "llvm": "ll"}
+SOURCE_SUFFIXES = {"cuda": "cu", "llvm": "ll", "webgpu": "wgsl", "opencl": "cl", "rocm": "ll", "metal": "metal"}
 
 
 def export(
@@ -32,7 +35,8 @@ def export(
     """Returns the files written. Other files in the folder are left alone, but for a library that this one replaces."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; the output must be a folder")
-    device, compiler = known.device, find_compiler() if form == "library" else []
+    device, specs = known.device, list(specs)
+    compiler = find_compiler() if form == "library" and device.target not in PORTABLE_TARGETS else []
     results = bundle_table(specs, known, aligned_only=device.target == "llvm")
     programs, document = bundle_programs(results, splits), results_document(device, results)
     if form == "json":
@@ -45,16 +49,23 @@ def export(
     if form == "source":
         sources = {f"{binary.symbol}.{SOURCE_SUFFIXES[device.target]}": binary.source.encode() for binary in binaries}
         return _write(folder, sources | {TABLE: _encoded(document)})
+    if device.target in PORTABLE_TARGETS:
+        for_pages = browser_files(specs, known) if device.target == "webgpu" else {}
+        written = _write_bundle(folder, document, archive.archive_of(binaries), archive.SUFFIX, lambda _: for_pages)
+        remove_replaced(folder, written)
+        return written
     library = link(compiler, device, binaries, compiled_table(device, results, programs))
-    return _write_bundle(folder, document, library, device.target)
+    return _write_bundle(folder, document, library, ".so", lambda name: files_for_c(name, device.target))
 
 
-def _write_bundle(folder: Path, document: dict[str, Any], library: bytes, target: str) -> list[Path]:
+def _write_bundle(
+    folder: Path, document: dict[str, Any], library: bytes, suffix: str, beside: Callable[[str], dict[str, bytes]]
+) -> list[Path]:
     """The library is named by its content and the manifest comes last, so a reader never sees half of an update."""
     digest, replaced = hashlib.sha256(library).hexdigest(), _library_in(folder)
-    name = f"libattn_tune-{digest[:12]}.so"
+    name = f"libattn_tune-{digest[:12]}{suffix}"
     manifest = _encoded(document | {"library": {"file": name, "sha256": digest}})
-    written = _write(folder, {name: library, **files_for_c(name, target), MANIFEST: manifest})
+    written = _write(folder, {name: library, **beside(name), MANIFEST: manifest})
     if replaced and replaced not in written:
         replaced.unlink(missing_ok=True)
     return written

@@ -17,7 +17,7 @@ from attn_tune.runtime.sources import Source
 from attn_tune.runtime.table import Choice, Table
 from attn_tune.space.device import Device
 from attn_tune.store.results import malformed_as_input_error, parse_results
-from attn_tune.targets import open_target
+from attn_tune.targets import archive, open_target
 from attn_tune.targets.target import Target
 
 MANIFEST = "manifest.json"
@@ -46,9 +46,10 @@ class Bundle(Source):
         library = folder / Path(name).name
         if not library.is_file() or hashlib.sha256(library.read_bytes()).hexdigest() != digest:
             raise InputError(f"{library} is missing or damaged: it is not the file that {MANIFEST} describes")
-        self._check(open_target(self._table.device.target).device)
+        self._check((target := open_target(self._table.device.target)).device)
         try:
-            self._module = tvm_ffi.load_module(str(library.resolve()))
+            packed = library.suffix == archive.SUFFIX
+            self._module = archive.Archive(library, target) if packed else tvm_ffi.load_module(str(library.resolve()))
         except RuntimeError as error:
             raise InputError(f"{library} does not load on this machine: {error}") from None
         _libraries.append(self._module)
