@@ -33,7 +33,7 @@ def _kernels(module: _Reader, cubin: str) -> Iterator[str]:
         tags, is_map = [module.sized().decode() for _ in range(module.count())], module.records("<i")
         if [tag for tag in tags if tag not in FLAGS] != GRID:
             raise AttnTuneError(f"{name} is launched with {', '.join(tags)}, which a library cannot do")
-        letters = "".join("m" if (1,) in is_map[i : i + 1] else LETTERS[kind[:2]] for i, kind in enumerate(types))
+        letters = "".join("m" if (1,) in is_map[i : i + 1] else LETTERS[x[0], x[1]] for i, x in enumerate(types))
         yield c_braces([f'"{name}"', "launch", cubin, f'"{letters}"', *(int(flag in tags) for flag in FLAGS)])
 
 
