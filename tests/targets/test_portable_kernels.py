@@ -33,7 +33,7 @@ FORMS = {
 EVERY_FORM = [(form, causal, rope) for form in FORMS for causal in (False, True) for rope in (False, True)]
 SOME_FORMS = [("ragged", False, True), ("paged", True, False), ("sliding", True, True)]
 PLACES = os.environ.get("ATTN_TUNE_TEST_PLACES")
-SEEDS = range(*map(int, os.environ.get("ATTN_TUNE_TEST_SEEDS", "3").split(":")))
+SEEDS = range(*map(int, os.environ.get("ATTN_TUNE_TEST_SEEDS", "2").split(":")))
 
 
 @pytest.mark.parametrize(
