@@ -105,6 +105,11 @@ class Tiling(ABC):
         return min(self.tile_rows, self.spec.group) if one_query_each else self.tile_rows
 
     @property
+    def item_rows(self) -> int:
+        """Of the tiles that are dealt. Several blocks may share one."""
+        return self.tile_rows
+
+    @property
     def resident(self) -> int:
         """Blocks that one unit runs at a time."""
         return 1

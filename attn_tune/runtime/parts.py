@@ -13,7 +13,7 @@ from attn_tune.problem.workload import Shape, Workload
 SHORT_QUERIES = 16
 SHORT_SHAPE, LONG_SHAPE = Shape(16, 16, 4096, 1), Shape(1, 1024, 4096, 1024)
 SHORT = {"least_q_len": 0, "most_q_len": SHORT_QUERIES, "partitions": 1}
-PARTITION_BYTES, PARTITION_KEYS = 2**17, (128, 512)  # what one holds at least, within those counts of keys
+PARTITION_BYTES, PARTITION_KEYS = 2**17, (256, 512)  # what one holds at least, within those counts of keys
 LONG = {"least_q_len": SHORT_QUERIES + 1, "most_q_len": INT32_MAX, "partitions": 0}
 
 

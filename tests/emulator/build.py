@@ -30,6 +30,8 @@ REWRITES = {
     r'\{ \.reg \.pred ps0; setp\.ne\.b32 ps0, (%\d+), 0; (.*)ps0(.*); \}"': r'\2\1\3;"',
     r"uint32_t (__a\d)(?=.*__b_desc)": r"uint32_t& \1",
     r"const __grid_constant__ ": "",
+    r'asm volatile\("mov.u32 %0, %%cluster.*': "",  # TVM declares it, and nothing reads it
+    r'\basm\("': 'asm volatile("',
 }
 
 
@@ -76,7 +78,7 @@ def _as_call(assembly: re.Match) -> str:
     if product:
         return f"wgmma({product[2] == 'bf16':d}, {product[1]}, {a_in_registers:d}, {operands});"
     if copy := TENSOR_COPY.fullmatch(instruction):
-        return f"tensor_copy({copy[1]}, {operands});"
+        return f"tensor_copy({copy[1]}, {'multicast' in instruction:d}, {operands});"
     if instruction.startswith(NO_EFFECT):
         return ";"
     if instruction.startswith("mbarrier."):

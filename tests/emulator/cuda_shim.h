@@ -132,8 +132,12 @@ inline void ptx_mbarrier_arrive_expect_tx(uint address, uint bytes) {
   ptx_mbarrier_expect_tx(address, bytes), ptx_mbarrier_arrive(address);
 }
 void mbarrier_wait(uint address, uint parity);
-void tensor_copy(uint rank, uint target, const void* tensor_map, ...);  // then the coordinates and the mbarrier
-void wgmma(bool bfloat, uint columns, bool a_in_registers, ...);        // then PTX's operands, registers by address
+void ptx_mapa_shared_cluster_u32(uint& there, uint own, uint rank);
+inline void ptx_barrier_cluster_arrive() {}  // kernels wait straight after it
+void ptx_barrier_cluster_wait();
+// Then the coordinates, the mbarrier, and for a multicast the mask of blocks.
+void tensor_copy(uint rank, bool multicast, uint target, const void* tensor_map, ...);
+void wgmma(bool bfloat, uint columns, bool a_in_registers, ...);  // then PTX's operands, registers by address
 void ptx_wgmma_fence_sync_aligned();
 void ptx_wgmma_commit_group_sync_aligned();
 void ptx_wgmma_wait_group_sync_aligned(uint still_running);

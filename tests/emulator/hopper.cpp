@@ -54,7 +54,7 @@ uchar* swizzled_chunk(uint address) {
 }
 
 Mbarrier& mbarrier_at(uint address) {
-  auto found = async_state().mbarriers.find(address);
+  auto found = async_state().mbarriers.find(address % RANK_STEP);
   if (found == async_state().mbarriers.end() || std::memcmp(shared_bytes(address, 8), &MBARRIER_MARK, 8))
     fail("an mbarrier that is not initialized, or is overwritten");
   return found->second;
@@ -178,7 +178,7 @@ void end_async_work() {
 void ptx_mbarrier_init(uint address, uint count) {
   if (count < 1 || count > MOST_COUNT) fail("a malformed mbarrier");
   std::memcpy(shared_bytes(address, 8), &MBARRIER_MARK, 8);
-  async_state().mbarriers[address] = {count, count};
+  async_state().mbarriers[address % RANK_STEP] = {count, count};
 }
 
 void ptx_mbarrier_expect_tx(uint address, uint bytes) {
@@ -186,11 +186,14 @@ void ptx_mbarrier_expect_tx(uint address, uint bytes) {
 }
 
 void ptx_mbarrier_arrive(uint address, uint count) {
-  Mbarrier& barrier = mbarrier_at(address);
-  if (count > barrier.missing) fail("too many arrivals at an mbarrier");
-  barrier.missing -= count;
-  advance(barrier);
-  if (!barrier.missing || barrier.missing == barrier.count) give_way();
+  bool last;
+  in_block(address / RANK_STEP, [&] {
+    Mbarrier& barrier = mbarrier_at(address);
+    if (count > barrier.missing) fail("too many arrivals at an mbarrier");
+    last = !(barrier.missing -= count);
+    advance(barrier);
+  });
+  if (last) give_way();
 }
 
 void mbarrier_wait(uint address, uint parity) {
@@ -206,24 +209,28 @@ void mbarrier_wait(uint address, uint parity) {
   }
 }
 
-void tensor_copy(uint rank, uint target, const void* tensor_map, ...) {
+void tensor_copy(uint rank, bool multicast, uint target, const void* tensor_map, ...) {
   const CUtensorMap& map = *static_cast<const CUtensorMap*>(tensor_map);
   if (rank != map.rank || target % ROW_BYTES) fail("a misaligned or malformed tensor copy");
   int corner[5];
   va_list operands;
   va_start(operands, tensor_map);
   for (uint axis = 0; axis < rank; axis++) corner[axis] = va_arg(operands, int);
-  Mbarrier& barrier = mbarrier_at(va_arg(operands, uint));
+  uint signal = va_arg(operands, uint), blocks = multicast ? va_arg(operands, uint) : 1 << target / RANK_STEP;
   va_end(operands);
   if (int64_t(corner[0]) * map.element_bytes % CHUNK_BYTES) fail("a tensor copy from a misaligned column");
   uint rows = 1;
   for (uint axis = 1; axis < rank; axis++) rows *= map.box[axis];
-  auto& copy = barrier.copies.emplace_back();
-  for (uint row = 0; row < rows; row++, target += ROW_BYTES) {
-    copy.push_back(box_row(map, corner, row, target));
-    std::memset(shared_bytes(target, ROW_BYTES), NAN_BYTE, ROW_BYTES);
-  }
-  advance(barrier);
+  for (; blocks; blocks &= blocks - 1)
+    in_block(__builtin_ctz(blocks), [&] {
+      Mbarrier& barrier = mbarrier_at(signal);
+      auto& copy = barrier.copies.emplace_back();
+      for (uint row = 0; row < rows; row++) {
+        copy.push_back(box_row(map, corner, row, target + row * ROW_BYTES));
+        std::memset(shared_bytes(copy.back().target, ROW_BYTES), NAN_BYTE, ROW_BYTES);
+      }
+      advance(barrier);
+    });
 }
 
 void wgmma(bool bfloat, uint columns, bool a_in_registers, ...) {

@@ -14,6 +14,7 @@
 #include <numeric>
 #include <random>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -55,13 +56,14 @@ struct Block {
   std::vector<Vector4<uint>> shared;
   std::vector<Thread*> at_barrier[BARRIERS];
   uint passed_barrier[BARRIERS];  // threads that arrived and did not wait
+  std::vector<Thread*> at_cluster_barrier;  // kept by a cluster's first block
 };
 
 Warp& Thread::warp() { return block->warps[index / WARP]; }
 
 struct Launch {
   void (*kernel)();
-  uint shared_size;
+  uint shared_size, cluster;
   std::vector<Range> arrays;
   std::vector<Thread*> polling;
   uint64_t stores = 1;  // that other blocks may wait for
@@ -172,6 +174,9 @@ void announce_store() {
   launch.polling.clear();
 }
 
+// A cluster's blocks have consecutive places.
+Block& block_of_rank(uint rank) { return *(current->block - current->block->index % launch.cluster + rank); }
+
 bool within(uintptr_t address, size_t size, const void* first, size_t length) {
   return size <= length && address - uintptr_t(first) <= length - size;
 }
@@ -222,9 +227,30 @@ void __tsan_init() {}
 Index block_index() { return {current->block->index}; }
 Index thread_index() { return {current->index}; }
 uchar* shared_memory() { return reinterpret_cast<uchar*>(current->block->shared.data()); }
-uint __cvta_generic_to_shared(void* pointer) { return static_cast<uchar*>(pointer) - shared_memory() + SHARED_BASE; }
+
+uint __cvta_generic_to_shared(void* pointer) {
+  return static_cast<uchar*>(pointer) - shared_memory() + SHARED_BASE + blockIdx.x % launch.cluster * RANK_STEP;
+}
+
+void in_block(uint rank, const std::function<void()>& action) {
+  if (rank >= launch.cluster) fail("a block outside the cluster");
+  if (!block_of_rank(rank).live) fail("an access to a block that has ended");
+  Thread* own = std::exchange(current, &block_of_rank(rank).threads[0]);
+  action();
+  current = own;
+}
+
+void ptx_mapa_shared_cluster_u32(uint& there, uint own, uint rank) { there = own % RANK_STEP + rank * RANK_STEP; }
+
+void ptx_barrier_cluster_wait() {
+  auto& waiting = block_of_rank(0).at_cluster_barrier;
+  waiting.push_back(current);
+  if (waiting.size() < launch.cluster * current->block->threads.size()) return wait("the cluster's barrier");
+  for (Thread* thread : std::exchange(waiting, {})) thread->wake();
+}
 
 uchar* shared_bytes(uint address, uint size) {
+  address %= RANK_STEP;
   if (address % size) fail("a misaligned shared address");
   if (!within(address - SHARED_BASE, size, nullptr, launch.shared_size)) fail("an access outside shared memory");
   return shared_memory() + (address - SHARED_BASE);
@@ -304,29 +330,31 @@ void ptx_cp_async_wait_group(uint still_pending) {
     for (Copy& copy : groups.front()) std::memcpy(copy.target, copy.bytes, copy.size);
 }
 
-// Blocks start in a shuffled order, at most `resident` at a time. Returns what went wrong, or "".
-extern "C" const char* run_launch(void (*kernel)(), uint blocks, uint threads, uint shared_size, const Range* arrays,
-                                  uint array_count, uint resident, uint seed) {
-  launch = {kernel, shared_size, {arrays, arrays + array_count}};
+// Clusters start in a shuffled order, at most `resident` at a time. Returns what went wrong, or "".
+extern "C" const char* run_launch(void (*kernel)(), uint blocks, uint cluster, uint threads, uint shared_size,
+                                  const Range* arrays, uint array_count, uint resident, uint seed) {
+  launch = {kernel, shared_size, cluster, {arrays, arrays + array_count}};
   fault.clear();
   forget_async_work();
   std::mt19937 random(seed);
-  std::vector<uint> unstarted(blocks);
+  std::vector<uint> unstarted(blocks / cluster);
   std::iota(unstarted.begin(), unstarted.end(), 0);
   std::shuffle(unstarted.begin(), unstarted.end(), random);
-  std::vector<Block> places(std::min<size_t>(resident, MOST_THREADS / threads));
-  std::vector<std::pair<Block*, int>> choices;  // a warp to run, or -1 to start a block
+  std::vector<Block> places(cluster * std::min<size_t>(resident, MOST_THREADS / threads / cluster));
+  std::vector<std::pair<Block*, int>> choices;  // a warp to run, or -1 to start a cluster
+  auto ended = [](const Block& block) { return !block.live; };
   for (;;) {
     choices.clear();
     for (Block& block : places) {
-      if (!block.live && !unstarted.empty()) choices.push_back({&block, -1});
+      if ((&block - places.data()) % cluster == 0 && !unstarted.empty() && std::all_of(&block, &block + cluster, ended))
+        choices.push_back({&block, -1});
       for (size_t warp = 0; warp < block.warps.size(); warp++)
         if (block.warps[warp].runnable) choices.push_back({&block, warp});
     }
     if (choices.empty()) break;
     auto [block, warp] = choices[random() % choices.size()];
     if (warp < 0) {
-      start(*block, unstarted.back(), threads);
+      for (uint rank = 0; rank < cluster; rank++) start(block[rank], unstarted.back() * cluster + rank, threads);
       unstarted.pop_back();
       continue;
     }

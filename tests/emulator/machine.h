@@ -1,14 +1,20 @@
 // What the machine offers to instructions.
 #pragma once
+#include <functional>
+
 #include "cuda_shim.h"
 
 constexpr int WARP = 32, NAN_BYTE = 0xFF;
+constexpr uint RANK_STEP = 1 << 24;  // between the shared addresses of a cluster's blocks
 
 // Waits for the whole warp. The last lane to arrive runs `operation` on every lane's `operands`.
 void across_warp(void (*operation)(void* const* operands), void* operands);
 
 // The bytes behind a 32-bit shared address, which must be inside the block's memory and a multiple of `size`.
 uchar* shared_bytes(uint address, uint size);
+
+// Does something that never waits, as if in another block of the cluster.
+void in_block(uint rank, const std::function<void()>& action);
 
 // Ends the launch with a fault.
 [[noreturn]] void fail(const char* what);

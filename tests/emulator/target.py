@@ -71,15 +71,21 @@ class EmulatedGpu(CpuTarget):
         return tvm_ffi.convert(call)
 
     def launcher(self, kernel: Kernel, ranges: list[int]) -> Callable[..., None]:
-        """Takes the kernel's arguments, then blocks, threads and shared bytes. `ranges` are the edges of its arrays."""
+        """Takes the kernel's arguments, then blocks, any cluster size, threads and shared bytes.
+
+        `ranges` are the edges of its arrays.
+        """
 
         def launch(*arguments: object) -> None:
-            blocks, threads, shared_bytes = (*arguments[kernel.parameter_count :], 0)[:3]
-            if blocks < 1 or threads > MOST_THREADS or shared_bytes > self.device.shared_bytes:
+            sizes = list(arguments[kernel.parameter_count :])
+            cluster = sizes.pop(1) if len(sizes) == 4 else 1
+            blocks, threads, shared_bytes = (*sizes, 0)[:3]
+            if blocks < 1 or blocks % cluster or threads > MOST_THREADS or shared_bytes > self.device.shared_bytes:
                 raise KernelFault(f"a launch of {blocks} blocks of {threads} threads and {shared_bytes} shared bytes")
             fault = machine().run_launch(
                 kernel.bound(arguments[: kernel.parameter_count]),
                 blocks,
+                cluster,
                 threads,
                 shared_bytes,
                 (ctypes.c_uint64 * len(ranges))(*ranges),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
@@ -80,6 +81,11 @@ def sync_block() -> None:
     emit(T.cuda.cta_sync())
 
 
+def sync_cluster() -> None:
+    ptx("barrier.cluster.arrive")
+    ptx("barrier.cluster.wait")
+
+
 def sync_block_any(condition: Expr) -> Expr:
     return let("in_any_thread", T.cuda.syncthreads_or(as_expr(condition))) != 0
 
@@ -128,18 +134,14 @@ class CudaDialect(ScalarDialect):
 
     def launch(self, launches: Sequence[Launch]) -> None:
         overlaps = self.device.capability >= 90 and all(launch.overlaps for launch in launches)
+        axes = ["blockIdx.x", *["clusterCtaIdx.x"] * any(launch.cluster > 1 for launch in launches), "threadIdx.x"]
         if overlaps:
-            self.attributes["tirx.kernel_launch_params"] = [
-                "blockIdx.x",
-                "threadIdx.x",
-                "tirx.use_programtic_dependent_launch",
-            ]
+            self.attributes["tirx.kernel_launch_params"] = [*axes, "tirx.use_programtic_dependent_launch"]
         for launch in launches:
             blocks = let("blocks", as_expr(launch.blocks))
-            with (
-                T.launch_thread("blockIdx.x", blocks) as block,
-                T.launch_thread("threadIdx.x", launch.threads) as thread,
-            ):
+            extents = {"blockIdx.x": blocks, "clusterCtaIdx.x": launch.cluster, "threadIdx.x": launch.threads}
+            with ExitStack() as scopes:
+                block, *_, thread = [scopes.enter_context(T.launch_thread(axis, extents[axis])) for axis in axes]
                 with T.attr(0, "tirx.launch_bounds_min_blocks_per_sm", launch.resident), kernel_scope():
                     if launch.prefetch:
                         with when(block < -(-PREFETCH_LINES // launch.threads)):

@@ -138,7 +138,7 @@ class Budget:
         """Where the host knows the number of tiles, the device is spared the arithmetic."""
         if access.queries.listed:
             return None
-        each = divide_up(access.queries.each * access.spec.group, tiling.tile_rows)
+        each = divide_up(access.queries.each * access.spec.group, tiling.item_rows)
         return cls.of(access, blocks, let("tiles", access.queries.batch * each * access.spec.kv_heads))
 
 

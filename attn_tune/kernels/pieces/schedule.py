@@ -42,9 +42,9 @@ def block_count(access: Access, tiling: Tiling) -> Expr:
     working blocks on some multiprocessors and none on others.
     """
     queries, spec = access.queries, access.spec
-    tiles = queries.batch * divide_up(queries.each * spec.group, tiling.tile_rows)
+    tiles = queries.batch * divide_up(queries.each * spec.group, tiling.item_rows)
     if queries.listed:
-        tiles = select(queries.ragged, divide(queries.tokens * spec.group, tiling.tile_rows) + queries.batch, tiles)
+        tiles = select(queries.ragged, divide(queries.tokens * spec.group, tiling.item_rows) + queries.batch, tiles)
     items = cast(tiles * spec.kv_heads, "int64")
     per_unit: Expr = tiling.resident
     if access.split:
@@ -80,14 +80,14 @@ class Schedule:
     def __init__(
         self, access: Access, tiling: Tiling, dialect: Dialect, place: Place, budget: Budget | None = None
     ) -> None:
-        self._access, self._place, self._tile_rows = access, place, tiling.tile_rows
+        self._access, self._place, self._tile_rows = access, place, tiling.item_rows
         self._cached_bytes = tiling.cached_bytes
         lane = let("lane", remainder(place.thread, dialect.lanes))
-        self._survey = Survey.take(access, dialect, tiling.tile_rows, lane)
+        self._survey = Survey.take(access, dialect, tiling.item_rows, lane)
         self._division = Division(access, self._survey, budget or Budget.of(access, place.blocks, self._survey.tiles))
         self.broken = self._survey.broken
         self._more = Cell("more", True)
-        self._uneven = Uneven(access, dialect, tiling.tile_rows, self._survey, self._division, lane, place.blocks)
+        self._uneven = Uneven(access, dialect, tiling.item_rows, self._survey, self._division, lane, place.blocks)
 
     @property
     def more(self) -> Expr:

@@ -1,6 +1,7 @@
 """A tile: the unit of work that the scheduler hands to a block."""
 
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 
 from attn_tune.kernels.emit import Expr, all_of, any_of, below, divide, is_constant, let, minimum, negate, select
 from attn_tune.kernels.pieces.access import Access
@@ -53,6 +54,17 @@ class Tile:
             fits = let("fits", below(covered, mask.width + 1))
             self.first_masked_key = let("first_masked_key", self.keys.length - select(fits, covered, 0))
             self.bad = any_of(self.bad, negate(fits))
+
+    def part(self, number: Expr, count: int, most_rows: int) -> "Tile":
+        """One of `count` runs of its rows, which may be empty. It has slots of its own, and all the tile's steps."""
+        if count == 1:
+            return self
+        part, before = copy(self), let("rows_before", minimum(number * most_rows, self.rows))
+        part.first_row = let("first_row", self.first_row + before)
+        part.rows = let("rows", minimum(self.rows - before, most_rows))
+        first_slot = let("first_slot", self.partition.first_slot * count + number * self.partition.count)
+        part.partition = replace(self.partition, first_slot=first_slot)
+        return part
 
     def row(self, row: Expr) -> Row:
         """Rows past the tile's last repeat it, so that their addresses are valid."""

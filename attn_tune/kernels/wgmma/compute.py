@@ -70,7 +70,7 @@ class Warpgroup:
     def run(self, orders: Orders) -> None:
         threads = GROUP_THREADS * self._tiling.groups
         with orders.taken() as order:
-            tile, products = order.tile, Products(self._tiling)
+            tile, products = order.own, Products(self._tiling)
             rendezvous = Rendezvous(tile, self._dialect, self._thread, threads, self._tiling.tile_rows)
             rendezvous.start()
             weights = self._sum_tile(order, products, rendezvous.glance)
@@ -85,7 +85,7 @@ class Warpgroup:
 
     def _finish_sums(self, products: Products) -> None:
         finish(products.sums)
-        self._v.pass_on(self._lane == 0)
+        self._v.release(self._lane)
 
     def _store(self, tile: Tile, products: Products, weights: list[Expr]) -> None:
         width = min(self._tiling.group_dims, tile.access.spec.v_dim - self._first_column)
@@ -128,11 +128,14 @@ class Scoring(Warpgroup):
 
     def _finish_scores(self, products: Products, still_running: int, is_last: Expr) -> None:
         finish(products.scores, still_running)
-        self._k.pass_on(not self._tiling.spec.v_in_k and self._lane == 0)
+        if self._tiling.spec.v_in_k:
+            self._k.advance()
+        else:
+            self._k.release(self._lane)
         self._q.signal_if(all_of(is_last, self._lane == 0))
 
     def _sum_tile(self, order: Order, products: Products, under_way: Callable[[], None]) -> list[Expr]:
-        tiling, tile = self._tiling, order.tile
+        tiling, tile = self._tiling, order.own
         rows = FragmentRows(tile, self._dialect, self._lane, self._first_row, 16, 16)
         steps, first, end = tile.steps(tiling.keys)
         self._q.wait()

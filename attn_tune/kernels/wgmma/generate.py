@@ -5,8 +5,17 @@ schedule and the keys, the second the values, and the others the queries. All me
 """
 
 from dataclasses import replace
+from functools import partial
 
-from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, fence_for_async_readers, ptx, shared_memory, sync_block
+from attn_tune.kernels.dialects.cuda import (
+    WARP,
+    CudaDialect,
+    fence_for_async_readers,
+    ptx,
+    shared_memory,
+    sync_block,
+    sync_cluster,
+)
 from attn_tune.kernels.dialects.dialect import Launch, Place
 from attn_tune.kernels.emit import Cell, Expr, all_of, divide, either, let, remainder, when
 from attn_tune.kernels.pieces.access import Access
@@ -14,88 +23,109 @@ from attn_tune.kernels.pieces.division import Budget
 from attn_tune.kernels.pieces.output import fill_padding
 from attn_tune.kernels.pieces.schedule import Schedule, block_count
 from attn_tune.kernels.pieces.tickets import Tickets
-from attn_tune.kernels.wgmma.compute import Following, Scoring
+from attn_tune.kernels.wgmma.cluster import Cluster, Zigzag, by_clusters
+from attn_tune.kernels.wgmma.compute import Following, Scoring, Warpgroup
 from attn_tune.kernels.wgmma.loads import StepLoader, TensorMap, load_queries
 from attn_tune.kernels.wgmma.orders import Orders
-from attn_tune.kernels.wgmma.rings import GROUP_WARPS, QUERY_WARPS, Cursor, Rings
+from attn_tune.kernels.wgmma.rings import GROUP_WARPS, QUERY_WARPS, Cursor, Ring, Rings
 from attn_tune.kernels.wgmma.rules import WgmmaTiling
 
-FIRST_QUERY_WARP = GROUP_WARPS - QUERY_WARPS
+LEAD_WARP, VALUE_WARP, FIRST_QUERY_WARP = 0, 1, GROUP_WARPS - QUERY_WARPS
 
 
 def generate(access: Access, tiling: WgmmaTiling, dialect: CudaDialect) -> list[Launch]:
-    spec, blocks = access.spec, block_count(access, tiling)
-    budget = Budget.on_host(access, tiling, blocks)
-    k_map = TensorMap.encode("k", access, access.k, spec.head_dim, tiling.k_panels, tiling.run_keys)
-    v_map = (
-        None if spec.v_in_k else TensorMap.encode("v", access, access.v, spec.v_dim, tiling.v_panels, tiling.run_keys)
-    )
+    spec, dealt = access.spec, by_clusters(access, tiling.cluster)
+    clusters = block_count(dealt, tiling)
+    budget = Budget.on_host(dealt, tiling, clusters)
+    maps = [TensorMap.encode("k", access, access.k, spec.head_dim, tiling.k_panels, tiling.run_keys)]
+    if not spec.v_in_k:
+        maps.append(TensorMap.encode("v", access, access.v, spec.v_dim, tiling.v_panels, tiling.run_keys))
 
-    def lead(place: Place, rings: Rings, orders: Orders) -> None:
-        """`place` is of this one warp."""
-        schedule, lane = Schedule(access, tiling, dialect, place, budget), place.thread
-        tickets = Tickets(access.split, place, lambda ticket: dialect.from_lane(ticket, 0))
-        pen, keys = Cursor(rings.orders, fills=True), StepLoader(tiling, dialect, k_map, rings, rings.k, lane)
-        with schedule.tiles(tickets) as tile:
-            order = orders.give(pen, tile, schedule.more)
+    def body(place: Place) -> None:
+        _Block(access, tiling, dialect, place, maps).run(dealt, budget)
+
+    blocks = clusters * tiling.cluster
+    return [Launch(blocks, tiling.block_threads, body, access.tables, tiling.resident, cluster=tiling.cluster)]
+
+
+class _Block:
+    def __init__(
+        self, access: Access, tiling: WgmmaTiling, dialect: CudaDialect, place: Place, maps: list[TensorMap]
+    ) -> None:
+        self._access, self._tiling, self._dialect, self._place, self._maps = access, tiling, dialect, place, maps
+        self._rings = Rings.of(tiling, shared_memory(tiling.shared_bytes))
+        self._cluster, self._lane = Cluster.of(place, tiling.cluster), let("lane", remainder(place.thread, WARP))
+        self._warp = dialect.from_lane(divide(place.thread, WARP), 0)  # the shuffle shows the compiler it is uniform
+        self._orders = Orders(self._rings.orders, access, dialect, tiling, self._cluster.rank, self._lane)
+
+    def run(self, dealt: Access, budget: Budget | None) -> None:
+        warp, clustered, (few, many) = self._warp, self._tiling.cluster > 1, self._tiling.role_registers
+        with when(warp == VALUE_WARP):
+            for source in self._maps:
+                source.prefetch()
+        with when(all_of(warp >= GROUP_WARPS, self._lane == 0)):
+            self._rings.initialize(warp - GROUP_WARPS)
+            fence_for_async_readers()
+        (sync_cluster if clustered else sync_block)()
+        with either(warp < GROUP_WARPS) as (loading, computing):
+            with loading():
+                if few < many:
+                    ptx("setmaxnreg.dec.sync.aligned.u32", few)
+                with when(warp == LEAD_WARP):
+                    self._lead(dealt, budget)
+                self._follow()
+            with computing():
+                if few < many:
+                    ptx("setmaxnreg.inc.sync.aligned.u32", many)
+                self._compute(let("warp", warp - GROUP_WARPS))
+        if clustered:  # a block's barriers must outlast the other's arrivals
+            sync_cluster()
+
+    def _loader(self, source: TensorMap, ring: Ring) -> StepLoader:
+        return StepLoader(self._tiling, self._dialect, source, self._rings, ring, self._cluster.rank, self._lane)
+
+    def _lead(self, dealt: Access, budget: Budget | None) -> None:
+        tiling, dialect, lane = self._tiling, self._dialect, self._lane
+        own, among = (replace(place, thread=lane, threads=WARP) for place in (self._place, self._cluster.place))
+        schedule, pen = Schedule(dealt, tiling, dialect, among, budget), Cursor(self._rings.orders, fills=True)
+        keys, broadcast = self._loader(self._maps[0], self._rings.k), partial(dialect.from_lane, lane=0)
+        dealer = Zigzag(among) if tiling.cluster > 1 else Tickets(dealt.split, own, broadcast)
+        with schedule.tiles(dealer) as tile:
+            order = self._orders.give(pen, tile, schedule.more)
 
             def on_step(is_last: Expr, bad: Expr) -> None:
-                tickets.draw(all_of(schedule.more, is_last))
+                dealer.draw(all_of(schedule.more, is_last))
                 with when(all_of(bad, lane == 0)):
                     order.mark_bad()
 
             steps = keys.load(tile, on_step)
-            tickets.draw(all_of(schedule.more, steps == 0))
-        orders.end(pen)
-        fill_padding(access, dialect, place, schedule.broken)
+            dealer.draw(all_of(schedule.more, steps == 0))
+        self._orders.end(pen)
+        fill_padding(self._access, dialect, own, schedule.broken)
 
-    def load(place: Place, rings: Rings, orders: Orders, warp: Expr, lane: Expr) -> None:
-        with when(warp == 0):
-            lead(replace(place, thread=lane, threads=WARP), rings, orders)
-        if v_map:
-            with when(warp == 1):
-                values = StepLoader(tiling, dialect, v_map, rings, rings.v, lane)
-                with orders.taken() as order:
+    def _follow(self) -> None:
+        for source in self._maps[1:]:
+            with when(self._warp == VALUE_WARP):
+                values = self._loader(source, self._rings.v)
+                with self._orders.taken() as order:
                     values.load(order.tile)
-        with when(warp >= FIRST_QUERY_WARP):
-            queries, first = Cursor(rings.q, fills=True), Cell("first", True)
-            with orders.taken() as order:
-                load_queries(tiling, order.tile, queries, let("thread", place.thread - FIRST_QUERY_WARP * WARP))
+        with when(self._warp >= FIRST_QUERY_WARP):
+            queries, first = Cursor(self._rings.q, fills=True), Cell("first", True)
+            with self._orders.taken() as order:
+                thread = let("thread", self._place.thread - FIRST_QUERY_WARP * WARP)
+                load_queries(self._tiling, order.own, queries, thread)
                 with when(first.value):
-                    rings.opened.open()
+                    self._rings.opened.open()
                 first.value = False
 
-    def compute(rings: Rings, orders: Orders, warp: Expr, lane: Expr) -> None:
-        if tiling.dim_groups == 1:
-            Scoring(tiling, dialect, rings, warp, lane).run(orders)
-            return
-        with either(warp < GROUP_WARPS) as branches:
-            for branch, kind in zip(branches, (Scoring, Following), strict=True):
-                with branch():
-                    kind(tiling, dialect, rings, warp, lane).run(orders)
+    def _compute(self, warp: Expr) -> None:
+        def run(kind: type[Warpgroup]) -> None:
+            kind(self._tiling, self._dialect, self._rings, warp, self._lane).run(self._orders)
 
-    def body(place: Place) -> None:
-        rings, lane = Rings.of(tiling, shared_memory(tiling.shared_bytes)), let("lane", remainder(place.thread, WARP))
-        warp = dialect.from_lane(divide(place.thread, WARP), 0)  # the shuffle shows the compiler that it is uniform
-        orders = Orders(rings.orders, access, dialect, tiling.tile_rows, lane)
-        with when(warp == 1):
-            for source in filter(None, (k_map, v_map)):
-                source.prefetch()
-        with when(all_of(warp >= GROUP_WARPS, lane == 0)):
-            rings.initialize(warp - GROUP_WARPS)
-            fence_for_async_readers()
-        sync_block()
-
-        def role(change: str, registers: int) -> None:
-            if tiling.role_registers[0] < tiling.role_registers[1]:
-                ptx(f"setmaxnreg.{change}.sync.aligned.u32", registers)
-
-        with either(warp < GROUP_WARPS) as (loading, computing):
-            with loading():
-                role("dec", tiling.role_registers[0])
-                load(place, rings, orders, warp, lane)
-            with computing():
-                role("inc", tiling.role_registers[1])
-                compute(rings, orders, let("warp", warp - GROUP_WARPS), lane)
-
-    return [Launch(blocks, tiling.block_threads, body, access.tables, tiling.resident)]
+        if self._tiling.dim_groups == 1:
+            return run(Scoring)
+        with either(warp < GROUP_WARPS) as (first, second):
+            with first():
+                run(Scoring)
+            with second():
+                run(Following)

@@ -17,6 +17,7 @@ from attn_tune.kernels.emit import (
     maximum,
     negate,
     reinterpret,
+    remainder,
     require,
     select,
     spread,
@@ -39,7 +40,7 @@ from attn_tune.kernels.wgmma.rings import QUERY_WARPS, Cursor, Ring, Rings
 from attn_tune.kernels.wgmma.rules import PANEL, WgmmaTiling
 from attn_tune.problem.spec import ALIGNMENT_BYTES
 
-COPY = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+COPY = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes{}.L2::cache_hint"
 SWIZZLE_128_BYTES, FETCH_128_BYTES = 3, 2
 MAX_STRIDE = 2**39
 NOWHERE = -1  # a page outside the tensor: nothing is read, and zeros arrive
@@ -87,12 +88,19 @@ class StepLoader:
     """One warp's copies of keys or of values into a ring. Each lane copies the keys of one page."""
 
     def __init__(
-        self, tiling: WgmmaTiling, dialect: CudaDialect, source: TensorMap, rings: Rings, ring: Ring, lane: Expr
+        self,
+        tiling: WgmmaTiling,
+        dialect: CudaDialect,
+        source: TensorMap,
+        rings: Rings,
+        ring: Ring,
+        rank: Expr,
+        lane: Expr,
     ) -> None:
         self._tiling, self._dialect, self._source, self._lane = tiling, dialect, source, lane
         self._cursor, self._shared = Cursor(ring, fills=True), ring.shared
         self._edge = Cursor(rings.edge, fills=False) if ring is rings.v else None
-        self._opened, self._leads = rings.opened, ring is rings.k
+        self._opened, self._leads, self._rank = rings.opened, ring is rings.k, rank
 
     def load(self, tile: Tile, on_step: Callable[[Expr, Expr], None] | None = None) -> Expr:
         """From the tile's last step to its first. Returns their number.
@@ -120,19 +128,23 @@ class StepLoader:
             with when(lane == 0):
                 ptx("mbarrier.arrive.expect_tx.shared.b64", signal, self._source.panels * tiling.keys * LINE_BYTES)
             sync_warp()
-            with when(copies):
-                for panel in range(self._source.panels):
-                    target = cast(
-                        cursor.address + (panel * tiling.keys + lane * tiling.run_keys) * LINE_BYTES, "uint32"
-                    )
-                    place = panel * PANEL, token, tile.kv_head, page
-                    ptx(COPY, target, T.address_of(self._source.handle), *place, signal, policy)
+            with when(all_of(copies, tiling.cluster == 1 or remainder(lane, tiling.cluster) == self._rank)):
+                self._copy((token, tile.kv_head, page), signal, policy)
             sync_warp()
             if self._edge:
                 with when(used < tiling.keys):
                     self._clear_after(used, self._edge)
             cursor.advance()
         return count
+
+    def _copy(self, place: tuple[Expr, ...], signal: Expr, policy: Expr) -> None:
+        """This lane's run of keys, to every block of the cluster."""
+        tiling, source = self._tiling, T.address_of(self._source.handle)
+        blocks = [cast(2**tiling.cluster - 1, "uint16")] if tiling.cluster > 1 else []
+        for panel in range(self._source.panels):
+            target = self._cursor.address + (panel * tiling.keys + self._lane * tiling.run_keys) * LINE_BYTES
+            operands = cast(target, "uint32"), source, panel * PANEL, *place, signal, *blocks, policy
+            ptx(COPY.format(".multicast::cluster" * len(blocks)), *operands)
 
     def _clear_after(self, used: Expr, edge: Cursor) -> None:
         """TMA also copies what follows a sequence's last key. Its weight is 0, but 0 x NaN is NaN.

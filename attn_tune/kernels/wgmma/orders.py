@@ -11,6 +11,7 @@ from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.queries import Extent
 from attn_tune.kernels.pieces.tile import Partition, Tile
 from attn_tune.kernels.wgmma.rings import Cursor, Ring
+from attn_tune.kernels.wgmma.rules import WgmmaTiling
 
 # The words of an order, after the two that are the mailbox of its merge.
 EXISTS, WORK_WAITS, BAD, FIELDS = 2, 3, 4, 5
@@ -19,6 +20,7 @@ EXISTS, WORK_WAITS, BAD, FIELDS = 2, 3, 4, 5
 @dataclass(frozen=True)
 class Order:
     tile: Tile
+    own: Tile  # this block's part of it
     words: Memory
 
     def _word(self, index: int) -> Expr:
@@ -44,8 +46,11 @@ def _fields(tile: Tile) -> list[Expr]:
 
 
 class Orders:
-    def __init__(self, ring: Ring, access: Access, dialect: CudaDialect, tile_rows: int, lane: Expr) -> None:
-        self._ring, self._access, self._dialect, self._tile_rows, self._lane = ring, access, dialect, tile_rows, lane
+    def __init__(
+        self, ring: Ring, access: Access, dialect: CudaDialect, tiling: WgmmaTiling, rank: Expr, lane: Expr
+    ) -> None:
+        self._ring, self._access, self._dialect, self._tiling = ring, access, dialect, tiling
+        self._rank, self._lane = rank, lane
         self._template: list[Expr] = []  # fields that are known while generating are not passed
 
     def _words(self, cursor: Cursor) -> Memory:
@@ -60,10 +65,13 @@ class Orders:
         cursor.pass_on(self._lane == 0)
         return words
 
+    def _order(self, tile: Tile, words: Memory) -> Order:
+        return Order(tile, tile.part(self._rank, self._tiling.cluster, self._tiling.tile_rows), words)
+
     def give(self, cursor: Cursor, tile: Tile, work_waits: Expr) -> Order:
         self._template = _fields(tile)
         fields = {FIELDS + i: x for i, x in enumerate(self._template) if not (x is None or is_constant(x))}
-        return Order(tile, self._write(cursor, {EXISTS: 1, WORK_WAITS: work_waits, BAD: tile.bad} | fields))
+        return self._order(tile, self._write(cursor, {EXISTS: 1, WORK_WAITS: work_waits, BAD: tile.bad} | fields))
 
     def end(self, cursor: Cursor) -> None:
         self._write(cursor, {EXISTS: 0})
@@ -85,9 +93,7 @@ class Orders:
                 fields = [x if x is None or is_constant(x) else read(FIELDS + i) for i, x in enumerate(self._template)]
                 sequence, kv_head, first_row, *partition, q_start, q_len, k_start, k_len, k_first = fields
                 extents = Extent(q_start, q_len), Extent(k_start, k_len, first=k_first)
-                yield Order(
-                    Tile(self._access, sequence, extents, kv_head, first_row, self._tile_rows, Partition(*partition)),
-                    words,
-                )
+                rows = first_row, self._tiling.item_rows
+                yield self._order(Tile(self._access, sequence, extents, kv_head, *rows, Partition(*partition)), words)
                 sync_warp()
                 cursor.pass_on(self._lane == 0)

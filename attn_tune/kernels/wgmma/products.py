@@ -13,13 +13,14 @@ PIN = """
 __forceinline__ __device__ void pin(float& x) { asm volatile("" : "+f"(x) :: "memory"); }
 __forceinline__ __device__ void pin(unsigned& x) { asm volatile("" : "+r"(x) :: "memory"); }
 """
+ADDRESS_BITS = 0x3FFF  # in a cluster, an address's high bits name the block
 STEP = 16  # along the inner axis, in one instruction
 
 
 def _descriptor(address: Expr, panel_bytes: int = 16) -> Expr:
     """Sizes count 16 bytes. From bit 0: the address; from 16: between panels, if transposed; from 32: between rows."""
     swizzle_and_sizes = 1 << 62 | (SWIZZLE_ROWS * LINE_BYTES >> 4) << 32 | (panel_bytes >> 4) << 16
-    return let("descriptor", T.uint64(swizzle_and_sizes) + cast(cast(address >> 4, "uint32"), "uint64"))
+    return let("descriptor", T.uint64(swizzle_and_sizes) + cast(cast(address >> 4 & ADDRESS_BITS, "uint32"), "uint64"))
 
 
 def _columns(descriptor: Expr, step: int, rows: int) -> Expr:

@@ -1,10 +1,10 @@
 """Shared memory as rings of slots, which one side fills and the other empties, in step through mbarriers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm.tirx.script import builder as T
 
-from attn_tune.kernels.dialects.cuda import WARP, ptx, shared_address
+from attn_tune.kernels.dialects.cuda import WARP, ptx, ptx_value, shared_address
 from attn_tune.kernels.emit import Cell, Expr, cast, emit, let, select, when
 from attn_tune.kernels.memory import Memory
 from attn_tune.kernels.wgmma.rules import GROUP_THREADS, WgmmaTiling
@@ -26,14 +26,15 @@ class Ring:
     slots: int
     barriers: int
     fillers: int  # arrivals that complete each
-    emptiers: int
+    emptiers: int  # in each block that copies into it
+    cluster: int = 1  # those blocks
 
     def barrier(self, slot: Expr, empty: bool) -> Expr:
         return self.barriers + (2 * slot + empty) * BARRIER_BYTES
 
     def initialize(self) -> None:
         for slot in range(self.slots):
-            for empty, count in ((False, self.fillers), (True, self.emptiers)):
+            for empty, count in ((False, self.fillers), (True, self.emptiers * self.cluster)):
                 ptx("mbarrier.init.shared.b64", cast(self.base + self.barrier(slot, empty), "uint32"), count)
 
 
@@ -76,6 +77,15 @@ class Cursor:
         with when(speaks):
             ptx("mbarrier.arrive.shared.b64", self.signal)
 
+    def release(self, lane: Expr) -> None:
+        """For a whole warp that is done with the slot. A lane tells each block that copies into it."""
+        if self._ring.cluster == 1:
+            return self.pass_on(lane == 0)
+        with when(lane < self._ring.cluster):
+            there = ptx_value("mapa.shared::cluster.u32", "uint32", self.signal, cast(lane, "uint32"))
+            ptx("mbarrier.arrive.shared::cluster.b64", there)
+        self.advance()
+
     def pass_on(self, speaks: Expr = True) -> None:
         self.signal_if(speaks)
         self.advance()
@@ -101,7 +111,7 @@ class Rings:
     v: Ring  # with v_in_k, the ring of keys
     relay: Ring
     orders: Ring
-    edge: Ring  # holds nothing: its barrier tells the warp that loads values of their arrival
+    edge: Ring  # holds nothing: its barriers tell the warp that loads values of their arrival
     opened: Gate  # the block's first queries have arrived. Later steps wait for it, or they would come before them
 
     @classmethod
@@ -113,7 +123,7 @@ class Rings:
             (tiling.v_bytes, 0 if v_in_k else tiling.stages, 1, computing),
             (tiling.relay_bytes, tiling.dim_groups - 1, GROUP_THREADS, GROUP_THREADS),
             (4 * ORDER_WORDS, ORDER_SLOTS, 1, computing + QUERY_WARPS + (not v_in_k)),
-            (0, 1, 1, 1),
+            (0, tiling.stages, 1, 1),
             (0, 1, QUERY_WARPS * WARP, 1),
         ]
         base, start, barriers = shared_address(shared), 0, sum(size * slots for size, slots, _, _ in sizes)
@@ -122,6 +132,7 @@ class Rings:
             rings.append(Ring(shared, base, start, size, slots, barriers, fillers, emptiers))
             start, barriers = start + size * slots, barriers + 2 * slots * BARRIER_BYTES
         q, k, v, relay, orders, edge, opened = rings
+        k, v = (replace(ring, cluster=tiling.cluster) for ring in (k, v))
         return cls(q, k, k if v_in_k else v, relay, orders, edge, Gate(opened))
 
     def initialize(self, warp: Expr) -> None:

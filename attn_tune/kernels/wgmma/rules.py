@@ -31,6 +31,7 @@ class WgmmaTiling(Tiling):
     overlap: int
     ping_pong: int
     unit_blocks: int
+    cluster: int
     order_megabytes: int
 
     family = "wgmma"
@@ -67,6 +68,7 @@ class WgmmaTiling(Tiling):
             "overlap": 1,
             "ping_pong": int(row_groups > 1),
             "unit_blocks": 1,
+            "cluster": 1,
             "order_megabytes": 24,
             "blocks": 1,
             "partitions": 3 if row_groups * spec.v_dim <= MAX_COLUMNS else 2,
@@ -76,6 +78,10 @@ class WgmmaTiling(Tiling):
     @property
     def tile_rows(self) -> int:
         return GROUP_ROWS * self.row_groups
+
+    @property
+    def item_rows(self) -> int:
+        return self.tile_rows * self.cluster
 
     @property
     def resident(self) -> int:
@@ -112,8 +118,8 @@ class WgmmaTiling(Tiling):
 
     @property
     def run_keys(self) -> int:
-        """Of one copy: keys that lie in one page."""
-        return math.gcd(self.keys, self.spec.page_size) if self.spec.paged else self.keys
+        """Of one copy: keys that lie in one page, and in one block's share of a step."""
+        return math.gcd(self.keys // self.cluster, self.spec.page_size if self.spec.paged else 0)
 
     @property
     def q_bytes(self) -> int:
@@ -174,6 +180,7 @@ class WgmmaTiling(Tiling):
         return (
             self.groups <= MAX_GROUPS
             and self.dim_groups <= 2
+            and self.cluster <= (1 if self.spec.batch_invariant else 2)
             and self.group_dims <= MAX_COLUMNS
             and self.group_dims * (self.dim_groups - 1) < self.spec.v_dim
             and self.keys % 16 == 0
@@ -189,7 +196,7 @@ class WgmmaTiling(Tiling):
         rows, width = most_rows(self.spec, shape), max(self.spec.head_dim, self.spec.v_dim)
         return (
             rows >= 16
-            and self.tile_rows - GROUP_ROWS < rows
+            and self.item_rows - GROUP_ROWS < rows
             and (self.dim_groups == 1 or self.group_dims >= 128)
             and self.keys * width >= 6144
             and (self.groups > 1 or rows <= 8 * GROUP_ROWS)
