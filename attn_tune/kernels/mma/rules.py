@@ -45,23 +45,22 @@ class MmaTiling(GpuTiling):
         """In decode a warp's step is 8 KiB, and a multiprocessor has about 64 KiB on its way."""
         rows, size = mean_rows(spec, shape), item_bytes(spec.kv_dtype)
         few, wide = rows <= 32 or spec.decode, max(spec.head_dim, spec.v_dim) > 128
+        streams = few and rows * spec.v_dim <= 8192  # teams read keys of their own, as fast as they come
         dim_warps = min(power_of_two(spec.v_dim / (128 if few or size == 4 else 256)), 4)
-        warp_rows = 32 if (rows > 512 or 16 < rows <= 32) and not wide and size < 4 else 16
-        row_warps = (
-            1 if few and rows * spec.v_dim <= 8192 else min(power_of_two(rows / warp_rows), 4, MAX_WARPS // dim_warps)
-        )
+        warp_rows = 32 if rows > 512 and not wide and size < 4 else 16
+        row_warps = 1 if streams and rows > 32 else min(power_of_two(rows / warp_rows), 4, MAX_WARPS // dim_warps)
         warp_key_bytes = (spec.head_dim + (0 if spec.v_in_k else spec.v_dim)) * size / dim_warps
-        if row_warps == 1:
+        if streams:
             keys = min(max(power_of_two((3072 if size == dim_warps == 1 else 6144) / warp_key_bytes), 16), 64)
         else:
             keys = 16 if wide and size == 4 else 32 if wide or size == 4 or warp_rows * spec.v_dim > 2048 else 64
         return {
             "warp_rows": warp_rows,
             "row_warps": row_warps,
-            "key_warps": max(4 // (row_warps * dim_warps), 1),
+            "key_warps": max(4 // (dim_warps * (1 if streams else row_warps)), 1),
             "dim_warps": dim_warps,
             "keys": keys,
-            "stages": 2 if wide and row_warps > 1 else 3,
+            "stages": 2 if wide and not streams and row_warps > 1 else 3,
             "blocks": 1 if rows <= 32 and size > 1 and not spec.rotary_dim else 3,
             "partitions": 8 if few else 3,
             "partition_keys": 64 if rows <= 8 else 128 if rows <= 32 else 256,

@@ -12,7 +12,7 @@ from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.division import Budget
 from attn_tune.kernels.pieces.output import fill_padding, poisoned, store_row
 from attn_tune.kernels.pieces.parcels import Parcels
-from attn_tune.kernels.pieces.rendezvous import Rendezvous
+from attn_tune.kernels.pieces.rendezvous import Rendezvous, most_left_alone
 from attn_tune.kernels.pieces.schedule import Schedule, block_count
 from attn_tune.kernels.pieces.softmax import State, combine
 from attn_tune.kernels.pieces.tickets import Tickets
@@ -102,7 +102,7 @@ def block_launch(access: Access, tiling: GpuTiling, dialect: CudaDialect, attend
             rendezvous = Rendezvous(tile, dialect, place.thread, place.threads, tiling.most_rows)
             rendezvous.start()
             sums = attend(tile, place, shared, rendezvous.glance)
-            rendezvous.finish(schedule.more)
+            rendezvous.finish(most_left_alone(schedule))
             tickets.draw(schedule.more)
             bad = let("bad", any_of(sync_block_any(sums.bad), tile.bad))
             if sums.store:
@@ -112,6 +112,8 @@ def block_launch(access: Access, tiling: GpuTiling, dialect: CudaDialect, attend
                 sync_block()
                 staging.store(tile, place, bad)
             rendezvous.merge(mailbox, sync_block)
+            with when(schedule.in_stripe):  # as a broadcast does
+                sync_block()
         fill_padding(access, dialect, place, schedule.broken)
 
     return Launch(blocks, tiling.block_threads, body, access.tables, tiling.resident)

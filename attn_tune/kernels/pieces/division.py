@@ -1,8 +1,10 @@
-"""How many partitions each sequence gets. It is decided on the device, by total keys, with no planning step.
+"""How a call's work is divided. It is decided on the device, by total keys, with no planning step.
 
-Every warp surveys all the lengths and so reaches the same decision. A call whose tiles fit the device at once gets as
-many partitions as fill it. A larger one gets many small ones, so that the last to finish costs little. Either way a
-sequence's share follows its keys: one long sequence among short ones is spread over the whole device.
+Every warp surveys all the lengths and so reaches the same decision, of three:
+
+- even: all tiles get the same number of partitions, if possible as many as fill the device once;
+- striped: sequences with equally many tiles, as in decode, are laid end to end and cut into equal stripes;
+- uneven: each sequence gets partitions by its keys, many small ones, so that the last to finish costs little.
 """
 
 from dataclasses import dataclass
@@ -21,6 +23,7 @@ from attn_tune.kernels.emit import (
     let,
     maximum,
     minimum,
+    negate,
     select,
     stride_loop,
     when,
@@ -28,8 +31,11 @@ from attn_tune.kernels.emit import (
 from attn_tune.kernels.family import MAX_PARTITIONS_OF_TILE, Tiling
 from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.queries import Extent
+from attn_tune.kernels.pieces.tile import WHOLE
 
-FULL = 0.85  # of the blocks aimed for, enough to call the device filled
+FULL = 0.66  # of the blocks aimed for: idle ones cost less than a second wave would
+STRIPED_FULL = 0.8  # of the blocks, that must be in a crew
+LEAST_KEYS_PER_QUERY, MOST_STRIPED_KEYS = 4, 2**29  # with fewer keys, a sequence's causal tiles are too unequal
 EVEN = 1.125  # the longest sequence over the mean, up to which all are treated alike
 MANY_WAVES = 0.25  # then a partition's start-up is not hidden by idle units, so it must be this much less frequent
 MOST_EVEN_ITEMS = 2**20  # below it `quotient` is exact
@@ -106,12 +112,37 @@ class Survey:
         return cls(total, most_keys, each, let("tiles", every * heads), alike, dialect.lane_any(broken.value))
 
 
+class Found:
+    """Where an item lies, once that is known."""
+
+    def __init__(self) -> None:
+        self.exists = Cell("exists", False)
+        self.sequence, self.number = Cell("sequence", 0), Cell("number", 0)  # its tile's, among the sequence's
+        self.partition, self.partitions, self.first_slot = Cell("partition", 0), Cell("partitions", 1), Cell("slot", 0)
+        self.start, self.stop = Cell("start", 0), Cell("stop", 0)
+        self.items = Cell("items", 0)  # in the call, if the item does not exist
+
+    def divide(self, partition: Expr, partitions: Expr, first_slot: Expr) -> None:
+        self.partition.value, self.partitions.value, self.first_slot.value = partition, partitions, first_slot
+
+    def cut(self, start: Expr, stop: Expr, whole: Expr) -> None:
+        """In integers, so that neighbours agree on their edge however the compiler rounds."""
+        unit = let("unit", cast(WHOLE * 0.99999 / _real(maximum(whole, 1)), "int32"))
+        self.start.value = start * unit
+        self.stop.value = select(self.partition.value == self.partitions.value - 1, WHOLE, stop * unit)
+
+    def cut_equally(self) -> None:
+        self.cut(self.partition.value, self.partition.value + 1, self.partitions.value)
+
+
 @dataclass(frozen=True)
 class Budget:
     """What follows from the number of tiles alone."""
 
     even_partitions: Expr  # for each tile, if all are equally long and long enough
-    slots: Expr  # to share out by keys, if they are not
+    even_per_key: Expr  # and the most for each of its keys
+    fills: Expr  # those are one wave
+    slots: Expr  # to share out by keys, if the tiles are not equally long
     most_per_key: Expr
 
     @classmethod
@@ -121,16 +152,18 @@ class Budget:
         wave = let("wave", minimum(blocks, split.slots))
         aim, one_wave = let("aim", minimum(access.units * split.blocks, wave)), let("one_wave", tiles <= wave)
         aimed, filling, many = (quotient(x, maximum(tiles, 1)) for x in (aim, wave, split.slots))
-        wanted = select(_real(filling * tiles) >= FULL * _real(access.units), filling, many)
-        wanted = select(_real(aimed * tiles) >= FULL * _real(aim), aimed, wanted)
+        single = let("single", select(_real(aimed * tiles) >= FULL * _real(aim), aimed, filling))
+        fills = let("fills", _real(single * tiles) >= FULL * _real(minimum(wave, access.units)))
         # Short sequences stay whole and take places in the wave too. The quarter lets an exact share round down to
         # itself, and is too little to add a partition overall.
         slots = _real(select(one_wave, wave - (tiles >> 1), split.slots)) + 0.25
-        most_per_key = select(one_wave, 1.0001, MANY_WAVES * 1.0001) / _real(split.least_keys)
+        per_key = [select(x, 1.0001, MANY_WAVES * 1.0001) / _real(split.least_keys) for x in (fills, one_wave)]
         return cls(
-            let("wanted", minimum(wanted, MAX_PARTITIONS_OF_TILE)),
+            let("wanted", minimum(select(fills, single, many), MAX_PARTITIONS_OF_TILE)),
+            let("even_per_key", per_key[0]),
+            let("filling", cast(fills, "int32")) != 0,  # a kernel takes no boolean from the host
             let("shared_slots", slots),
-            let("most_per_key", most_per_key),
+            let("most_per_key", per_key[1]),
         )
 
     @classmethod
@@ -142,26 +175,60 @@ class Budget:
         return cls.of(access, blocks, let("tiles", access.queries.batch * each * access.spec.kv_heads))
 
 
+@dataclass(frozen=True)
+class StripePlan:
+    crew: Expr  # blocks
+    crews: Expr
+    gap: Expr  # keys that stand for the cost of starting an item, before each sequence
+    length: Expr  # of a stripe, gaps included
+    possible: Expr
+
+    @classmethod
+    def of(cls, access: Access, survey: Survey, blocks: Expr, tile_rows: int) -> "StripePlan":
+        spec, split = access.spec, access.split
+        assert split is not None
+        crew = let("crew", maximum(survey.most_tiles, 1) * spec.kv_heads)
+        usable = let("usable", minimum(blocks, split.slots >> 1))
+        crews, gap = quotient(usable, crew), split.least_keys
+        total = let("total", (survey.work + _real(survey.tiles) * _real(gap)) / _real(crew))
+        longest = _real(survey.longest) + _real(gap)
+        length = maximum(total / _real(maximum(crews, 1)), longest / (MAX_PARTITIONS_OF_TILE - 1)) * 1.0001
+        queries = _real(survey.most_tiles) * (tile_rows / spec.group)
+        far = LEAST_KEYS_PER_QUERY * queries * _real(survey.tiles) <= survey.work
+        equal_tiles = not spec.causal or spec.decode or far
+        possible = all_of(
+            any_of(survey.most_tiles == 1, all_of(survey.alike, equal_tiles)),
+            _real(crews * crew) >= STRIPED_FULL * _real(blocks),
+            total < MOST_STRIPED_KEYS,
+        )
+        length = let("stripe_length", cast(minimum(maximum(length, _real(gap)), MOST_STRIPED_KEYS), "int32") + 1)
+        return cls(crew, crews, gap, length, let("can_stripe", possible))
+
+
 class Division:
     """If the call is `even`, every tile has `even_partitions`, and a block finds its own by arithmetic alone."""
 
-    def __init__(self, access: Access, survey: Survey, budget: Budget | None) -> None:
+    def __init__(self, access: Access, survey: Survey, budget: Budget | None, stripes: StripePlan | None) -> None:
         self._access, split, tiles = access, access.split, survey.tiles
         self.even_partitions: Expr = 1
+        self.striped: Expr = False
         balanced: Expr = not access.spec.batch_invariant
         if budget:
-            affordable = cast(_real(survey.longest) * budget.most_per_key, "int32")
+            longest, affordable = _real(survey.longest), cast(_real(survey.longest) * budget.even_per_key, "int32")
             self.even_partitions = let("even_partitions", maximum(minimum(budget.even_partitions, affordable), 1))
             self._per_key = let("per_key", minimum(budget.slots / survey.work, budget.most_per_key))
-            balanced = any_of(
-                _real(survey.longest) * _real(tiles) <= EVEN * survey.work,
-                _real(survey.longest) * self._per_key < _real(self.even_partitions + 1),
-            )
+            equal = let("equal", longest * _real(tiles) <= EVEN * survey.work)
+            balanced = any_of(equal, longest * self._per_key < _real(self.even_partitions + 1))
+            if stripes:  # a stripe usually starts a second item
+                short = longest <= _real(self.even_partitions) * (_real(stripes.length) + _real(stripes.gap))
+                at_once = all_of(survey.alike, budget.fills, any_of(equal, short))
+                self.striped = let("striped", all_of(stripes.possible, negate(at_once), negate(survey.broken)))
+                balanced = any_of(balanced, at_once)
         few = tiles < MOST_EVEN_ITEMS - (split.slots if split else 0)
-        self.even = let("even", all_of(survey.alike, balanced, few))
+        self.even = let("even", all_of(survey.alike, balanced, few, negate(self.striped), negate(survey.broken)))
 
     def partitions(self, sequence: Sequence) -> Expr:
-        """In a call that is not even."""
+        """In an uneven call."""
         spec, split = self._access.spec, self._access.split
         if split is None:
             return 1

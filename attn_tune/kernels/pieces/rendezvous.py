@@ -1,9 +1,9 @@
 """Merges a tile's partitions inside the launch that computed them, in parallel, on CUDA.
 
-A tile has as many shares as partitions. A block that finishes stays to merge the next one, but only if it has seen
-that all the others have started, and so are sure to finish: no order of scheduling can deadlock. The last to finish
-takes all shares that are left. When other work is waiting and the merge is small, no other stays. The order of every
-sum follows from the partition count alone, so results are repeatable.
+A tile has as many shares as partitions. A block that finishes stays to merge its part of those that are left, but only
+if it has seen that all the others have started, and so are sure to finish: no order of scheduling can deadlock. The
+last to finish takes all that remain. When other work is waiting and the merge is small, no other stays. The order of
+every sum follows from the partition count alone, so results are repeatable.
 
 Behind a block's keys a round trip to the counter takes over a microsecond, so each starts well before it is needed.
 """
@@ -24,7 +24,6 @@ from attn_tune.kernels.emit import (
     loop,
     maximum,
     minimum,
-    negate,
     remainder,
     repeat_while,
     select,
@@ -36,13 +35,20 @@ from attn_tune.kernels.memory import Memory
 from attn_tune.kernels.pieces.division import quotient
 from attn_tune.kernels.pieces.output import store_row
 from attn_tune.kernels.pieces.parcels import Parcels, Wanted
+from attn_tune.kernels.pieces.schedule import Schedule
 from attn_tune.kernels.pieces.softmax import State, base_of
 from attn_tune.kernels.pieces.tile import Tile
+from attn_tune.problem.fields import INT32_MAX
 
-STARTED, FINISHED, STAYING = 0, 8, 16  # the bytes of a tile's counter, which count blocks
+STARTED, FINISHED, TAKEN = 0, 8, 16  # the fields of a tile's counter: blocks, blocks and shares
 MOST_MERGED_ALONE = 8192  # sums, over all partitions
 LEVELS = 4  # of shuffles. Two lanes are left for the parcels of a run
 FEW_PER_LANE, MANY_PER_LANE, MOST_TURNS = 2, MAX_PARTITIONS_OF_TILE >> LEVELS, 4
+
+
+def most_left_alone(schedule: Schedule) -> Expr:
+    """In the middle of its stripe a block would wait for others that are at the start of theirs."""
+    return select(schedule.in_stripe, INT32_MAX, select(schedule.more, MOST_MERGED_ALONE, 0))
 
 
 def _field(word: Expr, shift: int) -> Expr:
@@ -57,7 +63,7 @@ class Rendezvous:
         self._thread, self._threads, self._most_rows = thread, threads, most_rows
         self._speaks = all_of(tile.partition.count > 1, thread <= 0)
         self._seen, self._at_finish = Cell("seen", 0, "uint32"), Cell("at_finish", 0, "uint32")
-        self._stays = Cell("stays", 0)
+        self._takes = Cell("takes", 0)
 
     def _add(self, amount: Expr) -> Expr:
         """If ptxas saw that the address is the same in all lanes, it would share out the answer, and wait for it."""
@@ -76,17 +82,19 @@ class Rendezvous:
             with when(self._speaks):
                 peek(self._split.counters, self._tile.partition.first_slot, [self._seen.value])
 
-    def finish(self, work_waits: Expr) -> None:
-        """Before the partition is stored."""
+    def finish(self, most_alone: Expr) -> None:
+        """Before the partition is stored. A merge of so many sums is left to the last to finish."""
         if not self._split:
             return
-        tile, count = self._tile, self._tile.partition.count
+        tile, count, seen = self._tile, self._tile.partition.count, self._seen
         with when(self._speaks):
-            with when(negate(all_of(work_waits, count * tile.rows * tile.access.spec.v_dim <= MOST_MERGED_ALONE))):
-                with when(_field(self._seen.value, STARTED) < count):
+            with when(count * tile.rows * tile.access.spec.v_dim > most_alone):
+                with when(_field(seen.value, STARTED) < count):
                     self.glance()
-                self._stays.value = cast(_field(self._seen.value, STARTED) == count, "int32")
-            self._at_finish.value = self._add((1 << FINISHED) + (self._stays.value << STAYING))
+                left = maximum(count - cast(seen.value >> TAKEN, "int32"), 1)
+                fair = quotient(left - 1, count - _field(seen.value, FINISHED)) + 1
+                self._takes.value = select(_field(seen.value, STARTED) == count, fair, 0)
+            self._at_finish.value = self._add((1 << FINISHED) + (self._takes.value << TAKEN))
 
     def merge(self, mailbox: Memory, synchronize: Callable[[], None]) -> None:
         """After the partition is stored."""
@@ -96,9 +104,9 @@ class Rendezvous:
         with when(count > 1):
             with when(self._thread == 0):
                 last = let("last", _field(self._at_finish.value, FINISHED) == count - 1)
-                first = let("first_share", _field(self._at_finish.value, STAYING))
+                first = let("first_share", cast(self._at_finish.value >> TAKEN, "int32"))
                 mailbox.store(mailbox.base, first)
-                mailbox.store(mailbox.base + 1, select(last, count, first + self._stays.value))
+                mailbox.store(mailbox.base + 1, select(last, count, first + self._takes.value))
                 with when(last):
                     self._split.counters.store(tile.partition.first_slot, 0)
             synchronize()

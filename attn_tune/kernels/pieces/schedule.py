@@ -1,8 +1,8 @@
 """Hands a call's tiles to its blocks.
 
 An item is one partition of one tile. A sequence's tiles go from the last, which under a causal mask is the longest.
-A block starts on the item of its own number. On a GPU it then draws tickets, so
-that the work is balanced however long the items take; on a CPU it strides.
+A block starts on the item of its own number. Unless it has a stripe, on a GPU it then draws
+tickets, so that the work is balanced however long the items take; on a CPU it strides.
 """
 
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from attn_tune.kernels.emit import (
     Cell,
     Expr,
     all_of,
+    any_of,
     cast,
     clamp,
     divide,
@@ -29,9 +30,10 @@ from attn_tune.kernels.emit import (
 )
 from attn_tune.kernels.family import MAX_PARTITIONS_OF_TILE, Tiling
 from attn_tune.kernels.pieces.access import Access
-from attn_tune.kernels.pieces.division import Budget, Division, Sequence, Survey, quotient
+from attn_tune.kernels.pieces.division import Budget, Division, Found, Sequence, StripePlan, Survey, quotient
+from attn_tune.kernels.pieces.stripes import Stripes
 from attn_tune.kernels.pieces.tile import Partition, Tile
-from attn_tune.kernels.pieces.uneven import Found, Uneven
+from attn_tune.kernels.pieces.uneven import Uneven
 from attn_tune.problem.dtypes import item_bytes
 
 
@@ -81,44 +83,55 @@ class Schedule:
         self, access: Access, tiling: Tiling, dialect: Dialect, place: Place, budget: Budget | None = None
     ) -> None:
         self._access, self._place, self._tile_rows = access, place, tiling.item_rows
-        self._cached_bytes = tiling.cached_bytes
-        lane = let("lane", remainder(place.thread, dialect.lanes))
-        self._survey = Survey.take(access, dialect, tiling.item_rows, lane)
-        self._division = Division(access, self._survey, budget or Budget.of(access, place.blocks, self._survey.tiles))
-        self.broken = self._survey.broken
-        self._more = Cell("more", True)
-        self._uneven = Uneven(access, dialect, tiling.item_rows, self._survey, self._division, lane, place.blocks)
+        self._cached_bytes, lane = tiling.cached_bytes, let("lane", remainder(place.thread, dialect.lanes))
+        survey = self._survey = Survey.take(access, dialect, tiling.item_rows, lane)
+        budget = budget or Budget.of(access, place.blocks, survey.tiles)
+        # A CPU merges in a second pass over the items, which a stripe's would have to repeat.
+        plan = StripePlan.of(access, survey, place.blocks, tiling.item_rows) if budget and not dialect.is_host else None
+        self._division = Division(access, survey, budget, plan)
+        self._stripes = plan and Stripes(access, dialect, tiling.item_rows, plan, place, lane)
+        self._uneven = Uneven(access, dialect, tiling.item_rows, survey, self._division, lane, place.blocks)
+        self.broken = survey.broken
+        self._more, self._in_stripe = Cell("more", False), Cell("in_stripe", False)
 
     @property
     def more(self) -> Expr:
+        """Whether there may be more items than blocks, which are then dealt."""
         return self._more.value
+
+    @property
+    def in_stripe(self) -> Expr:
+        """Whether this block's stripe goes on after this item."""
+        return self._in_stripe.value
 
     @contextmanager
     def tiles(self, dealer: Dealer) -> Iterator[Tile]:
         """A loop over this block's tiles."""
-        item, going = Cell("item", self._place.block), Cell("going", True)
-        even = all_of(self._division.even, negate(self.broken))
+        item, going, division = Cell("item", self._place.block), Cell("going", True), self._division
         with repeat_while(going.value):
             found = Found()
-            if even is not False:
-                with when(even):
+            if division.even is not False:
+                with when(division.even):
                     self._compute(item.value, found)
-            with when(negate(even)):
+            if self._stripes:
+                with when(division.striped):
+                    self._in_stripe.value = self._stripes.find(found)
+            with when(negate(any_of(division.even, division.striped))):
                 self._uneven.find(item.value, found, self._more)
             with when(negate(found.exists.value)):
                 dealer.ran_out(item.value, found.items.value)
             with when(found.exists.value):
                 yield self._tile(found)
                 item.value = dealer.next_item(item.value, self.more)
-            going.value = all_of(found.exists.value, self.more)
+            going.value = all_of(found.exists.value, any_of(self.more, self.in_stripe))
 
     def _compute(self, item: Expr, found: Found) -> None:
         survey, partitions, heads = self._survey, self._division.even_partitions, self._access.spec.kv_heads
         found.items.value = survey.tiles * partitions
         found.exists.value, self._more.value = item < found.items.value, found.items.value > self._place.blocks
         tile = quotient(item, partitions)
-        found.partitions.value, found.first_slot.value = partitions, tile * partitions
-        found.partition.value = item - found.first_slot.value
+        found.divide(item - tile * partitions, partitions, tile * partitions)
+        found.cut_equally()
         with when(found.exists.value):
             head, own_tile = self._interleaved(tile)
             found.sequence.value, found.number.value = divide(head, heads), own_tile * heads + remainder(head, heads)
@@ -146,7 +159,8 @@ class Schedule:
         sequence = Sequence.read(self._access, self._tile_rows, index)
         whole = is_constant(sequence.tiles) and sequence.tiles == 1
         first_row = 0 if whole else let("first_row", (sequence.tiles - 1 - divide(number, kv_heads)) * self._tile_rows)
-        partition = Partition(found.partition.value, found.partitions.value, found.first_slot.value)
+        cells = found.partition, found.partitions, found.first_slot, found.start, found.stop
+        partition = Partition(*(cell.value for cell in cells))
         kv_head = let("kv_head", remainder(number, kv_heads))
         return Tile(
             self._access, index, (sequence.queries, sequence.keys), kv_head, first_row, self._tile_rows, partition

@@ -3,10 +3,12 @@
 from copy import copy
 from dataclasses import dataclass, replace
 
-from attn_tune.kernels.emit import Expr, all_of, any_of, below, divide, is_constant, let, minimum, negate, select
+from attn_tune.kernels.emit import Expr, all_of, any_of, below, cast, divide, is_constant, let, minimum, negate, select
 from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.queries import Extent
 from attn_tune.kernels.pieces.span import Span, Steps, span_of
+
+WHOLE = 2**30
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Partition:
     number: Expr
     count: Expr
     first_slot: Expr
+    start: Expr = None  # in shares of WHOLE. Without them the parts are equal
+    stop: Expr = None
 
 
 class Tile:
@@ -85,6 +89,10 @@ class Tile:
     def steps(self, keys: int) -> tuple[Steps, Expr, Expr]:
         """The tile's keys in steps of `keys`, with the first step of this partition and the first of the next."""
         steps, (number, count) = Steps.over(self.span, keys), (self.partition.number, self.partition.count)
+        if self.partition.start is not None:
+            edges = [cast(steps.count, "int64") * cast(x, "int64") for x in (self.partition.start, self.partition.stop)]
+            first, end = (let("step", cast(x + WHOLE // 2 >> WHOLE.bit_length() - 1, "int32")) for x in edges)
+            return steps, first, end
         share = let("share", divide(steps.count, count))
         longer = let("longer", steps.count - share * count)
         first, end = (let("step", part * share + minimum(part, longer)) for part in (number, number + 1))

@@ -22,22 +22,12 @@ from attn_tune.kernels.emit import (
     when,
 )
 from attn_tune.kernels.pieces.access import Access
-from attn_tune.kernels.pieces.division import Division, Sequence, Survey
+from attn_tune.kernels.pieces.division import Division, Found, Sequence, Survey
 
 MANY_ROWS = 64
 RANK_KEYS = (2048, 512)  # an item of many rows has the first rank whose keys it reaches
 LIGHT = len(RANK_KEYS)  # the rank of all other items
 SPREAD = 0.75  # of the call's items, among which the heavy ones are dealt
-
-
-class Found:
-    """Where an item lies, once that is known."""
-
-    def __init__(self) -> None:
-        self.exists = Cell("exists", False)
-        self.sequence, self.number = Cell("sequence", 0), Cell("number", 0)  # its tile's, among the sequence's
-        self.partition, self.partitions, self.first_slot = Cell("partition", 0), Cell("partitions", 1), Cell("slot", 0)
-        self.items = Cell("items", 0)  # in the call, if the item does not exist
 
 
 class _Cursor:
@@ -68,7 +58,7 @@ class Uneven:
         self._cursor = _Cursor(select(survey.broken, LIGHT + 1, LIGHT))
         # A CPU's threads stride through the items, so no order balances them.
         self._sorts = not (access.spec.decode or dialect.is_host) and let(
-            "sorts", all_of(survey.tiles > blocks, negate(division.even), negate(survey.broken))
+            "sorts", all_of(survey.tiles > blocks, negate(any_of(division.even, division.striped, survey.broken)))
         )
         if self._sorts is not False:
             self._other, self._heavy, self._share = _Cursor(0), Cell("heavy", 0), Cell("share", 0, "int64")
@@ -95,7 +85,8 @@ class Uneven:
             cursor.slots.value += dialect.lane_sum(select(all_of(rank < LIGHT, partitions > 1), items, 0))
         heavy = self._heavy.value = cursor.items.value
         share = cast(heavy, "float32") / (SPREAD * cast(heavy + light.value, "float32"))
-        self._share.value = cast(minimum(share, 1.0) * 2.0**32, "int64")
+        share = select(cursor.slots.value > 0, 1.0, minimum(share, 1.0))  # partitions merge fast if they start together
+        self._share.value = cast(share * 2.0**32, "int64")
 
     def _position(self, item: Expr) -> Expr:
         """Of a dealt item in the list. Takes up the cursor of its kind."""
@@ -128,9 +119,10 @@ class Uneven:
             with when(found.exists.value):
                 owner = dialect.first_lane(position < items_through)
                 number = let("number", position - dialect.from_lane(items_through - items, owner))
-                count = found.partitions.value = dialect.from_lane(partitions, owner)
-                found.sequence.value, found.number.value = cursor.sequence.value + owner, divide(number, count)
-                found.partition.value = number - found.number.value * count
+                count = dialect.from_lane(partitions, owner)
+                tile = found.number.value = let("tile", divide(number, count))
+                found.sequence.value = cursor.sequence.value + owner
                 earlier = cursor.slots.value + dialect.lane_sum(select(lane < owner, slots, 0))
-                found.first_slot.value = earlier + found.number.value * count
+                found.divide(number - tile * count, count, earlier + tile * count)
+                found.cut_equally()
         found.items.value = cursor.items.value

@@ -74,7 +74,7 @@ class Warpgroup:
             rendezvous = Rendezvous(tile, self._dialect, self._thread, threads, self._tiling.tile_rows)
             rendezvous.start()
             weights = self._sum_tile(order, products, rendezvous.glance)
-            rendezvous.finish(order.work_waits)
+            rendezvous.finish(order.most_alone)
             with when(self._first_row < tile.rows):
                 self._store(tile, products, weights)
             rendezvous.merge(order.words, partial(_barrier, "sync", MERGE_BARRIER, threads))

@@ -21,6 +21,7 @@ from attn_tune.kernels.emit import Cell, Expr, all_of, divide, either, let, rema
 from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.division import Budget
 from attn_tune.kernels.pieces.output import fill_padding
+from attn_tune.kernels.pieces.rendezvous import most_left_alone
 from attn_tune.kernels.pieces.schedule import Schedule, block_count
 from attn_tune.kernels.pieces.tickets import Tickets
 from attn_tune.kernels.wgmma.cluster import Cluster, Zigzag, by_clusters
@@ -91,7 +92,7 @@ class _Block:
         keys, broadcast = self._loader(self._maps[0], self._rings.k), partial(dialect.from_lane, lane=0)
         dealer = Zigzag(among) if tiling.cluster > 1 else Tickets(dealt.split, own, broadcast)
         with schedule.tiles(dealer) as tile:
-            order = self._orders.give(pen, tile, schedule.more)
+            order = self._orders.give(pen, tile, most_left_alone(schedule))
 
             def on_step(is_last: Expr, bad: Expr) -> None:
                 dealer.draw(all_of(schedule.more, is_last))

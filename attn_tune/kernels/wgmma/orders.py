@@ -14,7 +14,7 @@ from attn_tune.kernels.wgmma.rings import Cursor, Ring
 from attn_tune.kernels.wgmma.rules import WgmmaTiling
 
 # The words of an order, after the two that are the mailbox of its merge.
-EXISTS, WORK_WAITS, BAD, FIELDS = 2, 3, 4, 5
+EXISTS, MOST_ALONE, BAD, FIELDS = 2, 3, 4, 5
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Order:
         return self.words.load(self.words.base + index)
 
     @property
-    def work_waits(self) -> Expr:
-        return self._word(WORK_WAITS) != 0
+    def most_alone(self) -> Expr:
+        return self._word(MOST_ALONE)
 
     @property
     def bad(self) -> Expr:
@@ -40,8 +40,7 @@ class Order:
 
 
 def _fields(tile: Tile) -> list[Expr]:
-    partition = tile.partition
-    place = tile.sequence, tile.kv_head, tile.first_row, partition.number, partition.count, partition.first_slot
+    place = tile.sequence, tile.kv_head, tile.first_row, *vars(tile.partition).values()
     return [*place, *tile.queries[:2], *tile.keys[:2], tile.keys.first]
 
 
@@ -68,10 +67,10 @@ class Orders:
     def _order(self, tile: Tile, words: Memory) -> Order:
         return Order(tile, tile.part(self._rank, self._tiling.cluster, self._tiling.tile_rows), words)
 
-    def give(self, cursor: Cursor, tile: Tile, work_waits: Expr) -> Order:
+    def give(self, cursor: Cursor, tile: Tile, most_alone: Expr) -> Order:
         self._template = _fields(tile)
         fields = {FIELDS + i: x for i, x in enumerate(self._template) if not (x is None or is_constant(x))}
-        return self._order(tile, self._write(cursor, {EXISTS: 1, WORK_WAITS: work_waits, BAD: tile.bad} | fields))
+        return self._order(tile, self._write(cursor, {EXISTS: 1, MOST_ALONE: most_alone, BAD: tile.bad} | fields))
 
     def end(self, cursor: Cursor) -> None:
         self._write(cursor, {EXISTS: 0})

@@ -10,7 +10,7 @@ from attn_tune.kernels.memory import Memory
 from attn_tune.kernels.wgmma.rules import GROUP_THREADS, WgmmaTiling
 
 BARRIER_BYTES = 8
-ORDER_WORDS, ORDER_SLOTS = 16, 4
+ORDER_WORDS, ORDER_SLOTS = 20, 4
 QUERY_WARPS = 2  # of the loading warpgroup; of the others, one has the schedule and the keys, and one the values
 GROUP_WARPS = GROUP_THREADS // WARP
 

@@ -1,0 +1,42 @@
+"""However the device divides a batch, every key counts once. Lengths compile nothing, so many batches are cheap."""
+
+import numpy as np
+import pytest
+from places import changed, on
+
+FAMILIES = ("emulator-mma", "emulator-wgmma", "gpu-simt", "gpu-mma", "gpu-wgmma")
+
+
+def spread(rng, count, mean):
+    """As in a server: most are short, a few are long, and some places are empty."""
+    return (rng.lognormal(0, 1.2, count) * mean / 2 * (rng.random(count) > 0.1)).astype(int).tolist()
+
+
+@on(*FAMILIES)
+@pytest.mark.parametrize(("count", "mean"), [(3, 900), (9, 300), (70, 40)])
+@pytest.mark.parametrize(
+    ("q_len", "fields"),
+    [(1, {}), (1, {"window": 500, "sink_tokens": 5}), (3, {"q_heads": 30, "kv_heads": 1})],
+    ids=["decode", "window", "several-tiles"],
+)
+def test_stripes(place, count, mean, q_len, fields):
+    scale = place.target.device.units // 8
+    kv_lens = spread(np.random.default_rng(count), count, mean * scale)
+    place.with_knobs(partition_keys=64).check_workload(changed("decode", [(q_len, x) for x in kv_lens], **fields))
+
+
+@on(*FAMILIES)
+@pytest.mark.parametrize("partition_keys", [64, 4096], ids=["split", "whole"])
+def test_heavy_tiles_among_light_ones(place, partition_keys):
+    rng, scale = np.random.default_rng(0), place.target.device.units // 8
+    lengths = [(1, x) for x in spread(rng, 36 * scale, 30)] + [(40, 600), (33, 2100), (0, 9), (70, 70), (35, 520)]
+    mixed = changed("prefill", [lengths[index] for index in rng.permutation(len(lengths))])
+    place.with_knobs(partition_keys=partition_keys).check_workload(mixed)
+
+
+@on("emulator-wgmma", "gpu-wgmma")
+@pytest.mark.parametrize("cluster", [1, 2])
+def test_heads_in_groups(place, cluster):
+    """So little is taken to fit the cache that the ten heads go in three groups."""
+    workload = changed("prefill", [(70, 1300)] * 5, layout="ragged")
+    place.with_knobs(order_megabytes=1, cluster=cluster).check_workload(workload)
