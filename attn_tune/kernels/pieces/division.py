@@ -34,6 +34,7 @@ from attn_tune.kernels.pieces.queries import Extent
 from attn_tune.kernels.pieces.tile import WHOLE
 
 FULL = 0.66  # of the blocks aimed for: idle ones cost less than a second wave would
+DEALT_WAVES = 2  # from so many waves of equal tiles, tickets do better than stripes
 STRIPED_FULL = 0.8  # of the blocks, that must be in a crew
 LEAST_KEYS_PER_QUERY, MOST_STRIPED_KEYS = 4, 2**29  # with fewer keys, a sequence's causal tiles are too unequal
 EVEN = 1.125  # the longest sequence over the mean, up to which all are treated alike
@@ -222,7 +223,8 @@ class Division:
             if stripes:  # a stripe usually starts a second item
                 short = longest <= _real(self.even_partitions) * (_real(stripes.length) + _real(stripes.gap))
                 at_once = all_of(survey.alike, budget.fills, any_of(equal, short))
-                self.striped = let("striped", all_of(stripes.possible, negate(at_once), negate(survey.broken)))
+                dealt = all_of(equal, tiles >= DEALT_WAVES * stripes.crews * stripes.crew)
+                self.striped = let("striped", all_of(stripes.possible, negate(any_of(at_once, dealt, survey.broken))))
                 balanced = any_of(balanced, at_once)
         few = tiles < MOST_EVEN_ITEMS - (split.slots if split else 0)
         self.even = let("even", all_of(survey.alike, balanced, few, negate(self.striped), negate(survey.broken)))

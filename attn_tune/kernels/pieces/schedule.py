@@ -143,8 +143,8 @@ class Schedule:
         small last one would start its long tiles too late.
         """
         spec, tiles = self._access.spec, self._survey.most_tiles
-        if is_constant(tiles) and tiles == 1:
-            return turn, 0
+        if is_constant(tiles):  # a decode's tiles are equally long, and neighbours share their reads best
+            return divide(turn, tiles), remainder(turn, tiles)
         heads = let("heads", self._access.queries.batch * spec.kv_heads)
         key_share = (spec.head_dim + spec.v_dim) * item_bytes(spec.kv_dtype) / self._cached_bytes
         loads = cast(self._survey.longest, "float32") * cast(heads, "float32") * key_share

@@ -19,7 +19,7 @@ MAX_GROUPS, REGISTER_STEP = 3, 8
 LOADING_REGISTERS = 32, 56  # what a loading thread needs, and what keeps it from spilling
 OTHER_REGISTERS = 24, 56  # the same for a computing thread, beside its fragments
 TENSOR_TURNS, EXPONENT_TURNS = 1, 2  # the values of ping_pong
-LEAST_WORK = 2**29  # multiplications in a call, about
+LEAST_WORK = 2**28  # multiplications in a call, about
 
 
 @dataclass(frozen=True)
@@ -54,25 +54,25 @@ class WgmmaTiling(Tiling):
     def wants(cls, spec: Spec, shape: Shape, device: Device) -> bool:
         """It needs rows to fill its tiles, and enough work to repay its longer start."""
         work = shape.queries * spec.q_heads * shape.kv_capacity * (spec.head_dim + spec.v_dim)
-        return work >= LEAST_WORK and likely_rows(spec, shape) >= (48 if spec.v_in_k else 96)
+        return work >= LEAST_WORK and likely_rows(spec, shape) > GROUP_ROWS // 2
 
     @classmethod
     def preferred(cls, spec: Spec, shape: Shape, device: Device) -> Mapping[str, int]:
-        wide, width = spec.v_dim > MAX_COLUMNS, max(spec.head_dim, spec.v_dim)
-        row_groups = 1 if wide or likely_rows(spec, shape) <= GROUP_ROWS else 2
+        wide, width, rows = spec.v_dim > MAX_COLUMNS, max(spec.head_dim, spec.v_dim), likely_rows(spec, shape)
+        row_groups, streams = 1 if wide or rows <= GROUP_ROWS else 2, rows <= 2 * GROUP_ROWS
         return {
             "row_groups": row_groups,
             "dim_groups": 2 if wide else 1,
-            "keys": 32 if wide else 128 if width <= 128 else 96 if width <= 192 else 80,
-            "stages": 4 if spec.v_in_k else 2,
+            "keys": 32 if wide else 64 if streams else 128 if width <= 128 else 96 if width <= 192 else 80,
+            "stages": 4 if spec.v_in_k else 3 if width <= (128 if streams else 64) else 2,
             "overlap": 1,
-            "ping_pong": int(row_groups > 1),
+            "ping_pong": TENSOR_TURNS if row_groups > 1 and width > 64 else 0,
             "unit_blocks": 1,
             "cluster": 1,
             "order_megabytes": 24,
             "blocks": 1,
             "partitions": 3 if row_groups * spec.v_dim <= MAX_COLUMNS else 2,
-            "partition_keys": 512,
+            "partition_keys": 256,
         }
 
     @property
