@@ -11,6 +11,7 @@ from functools import cache
 from attn_tune.problem.spec import Spec
 
 INDEX_DTYPES = ("int32", "int64")
+ALIGNED_ROWS = "have rows that start at multiples of"  # in a rejection, after which a call tries its unaligned spec
 
 
 @dataclass(frozen=True)

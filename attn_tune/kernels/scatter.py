@@ -5,7 +5,6 @@ from tvm.tirx.script import builder as T
 from attn_tune.kernels.dialects.dialect import Dialect, Floats
 from attn_tune.kernels.emit import (
     Expr,
-    all_of,
     any_of,
     below,
     cast,
@@ -90,7 +89,7 @@ class _Scatter:
         if program.pages is None or name == "q":
             return
         slot, pages, page_size = let("slot", self._slots.at(token)), self._pages[name], program.pages.page_size
-        with when(all_of(below(slot, self._capacity))):
+        with when(below(slot, self._capacity)):
             if program.fp8:
                 scale = let(
                     "scale",

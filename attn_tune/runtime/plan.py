@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import tvm_ffi
 
 from attn_tune.errors import AttnTuneError, InputError
-from attn_tune.kernels.arguments import Arguments
+from attn_tune.kernels.arguments import ALIGNED_ROWS, Arguments
 from attn_tune.kernels.programs import Program
 from attn_tune.runtime.checks import Tensors, check_arguments
 from attn_tune.runtime.indices import Reader
@@ -197,7 +197,7 @@ class Plan:
                 copies[name] = library_of(type(tensors[name])).contiguous(self._public(name), tensors[name])
         if copies:
             self._launch(tensors | copies)
-        elif self._aligned and "rows that start at multiples" in rejection:
+        elif self._aligned and ALIGNED_ROWS in rejection:
             self._unaligned = self._unaligned or Plan(self._source, self._target, self._recipe, tensors, aligned=False)
             self._unaligned._launch(tensors)
         else:

@@ -11,6 +11,7 @@ from tvm import ir, tirx
 from tvm.tirx.script import builder as T
 
 from attn_tune.kernels.addresses import GATHER_FUNCTION, GATHERED, OFFSET_BITS, WORD_BYTES
+from attn_tune.kernels.arguments import ALIGNED_ROWS
 from attn_tune.kernels.emit import (
     Expr,
     all_of,
@@ -139,7 +140,7 @@ class Bindings:
             strides = (any_of(x == 1, (x * size & WORD_BYTES - 1) == 0) for x in tensor.memory.strides)
             require(
                 all_of((tensor.start & WORD_BYTES - 1) == 0, *strides),
-                f"{tensor.memory.pointer.name} must have rows that start at multiples of {WORD_BYTES} bytes",
+                f"{tensor.memory.pointer.name} must {ALIGNED_ROWS} {WORD_BYTES} bytes",
             )
 
     def resolved(self, body: tirx.Stmt, buffers: list[tuple[Expr, list[_Tensor]]]) -> tirx.Stmt:

@@ -49,6 +49,8 @@ class MmaTiling(GpuTiling):
         dim_warps = min(power_of_two(spec.v_dim / (128 if few or size == 4 else 256)), 4)
         warp_rows = 32 if rows > 512 and not wide and size < 4 else 16
         row_warps = 1 if streams and rows > 32 else min(power_of_two(rows / warp_rows), 4, MAX_WARPS // dim_warps)
+        long = shape.batch * shape.kv_capacity >= 2**15
+        warps = 8 if streams and long and dim_warps == 4 and size == 2 and not spec.v_in_k else 4
         warp_key_bytes = (spec.head_dim + (0 if spec.v_in_k else spec.v_dim)) * size / dim_warps
         if streams:
             keys = min(max(power_of_two((3072 if size == dim_warps == 1 else 6144) / warp_key_bytes), 16), 64)
@@ -57,7 +59,7 @@ class MmaTiling(GpuTiling):
         return {
             "warp_rows": warp_rows,
             "row_warps": row_warps,
-            "key_warps": max(4 // (dim_warps * (1 if streams else row_warps)), 1),
+            "key_warps": max(warps // (dim_warps * (1 if streams else row_warps)), 1),
             "dim_warps": dim_warps,
             "keys": keys,
             "stages": 2 if wide and not streams and row_warps > 1 else 3,

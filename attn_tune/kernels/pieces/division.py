@@ -29,9 +29,10 @@ from attn_tune.kernels.emit import (
     when,
 )
 from attn_tune.kernels.family import MAX_PARTITIONS_OF_TILE, Tiling
-from attn_tune.kernels.pieces.access import Access
+from attn_tune.kernels.pieces.access import Access, Split
 from attn_tune.kernels.pieces.queries import Extent
 from attn_tune.kernels.pieces.tile import WHOLE
+from attn_tune.problem.spec import Spec
 
 FULL = 0.66  # of the blocks aimed for: idle ones cost less than a second wave would
 DEALT_WAVES = 2  # from so many waves of equal tiles, tickets do better than stripes
@@ -176,58 +177,61 @@ class Budget:
         return cls.of(access, blocks, let("tiles", access.queries.batch * each * access.spec.kv_heads))
 
 
-@dataclass(frozen=True)
 class StripePlan:
-    crew: Expr  # blocks
-    crews: Expr
-    gap: Expr  # keys that stand for the cost of starting an item, before each sequence
-    length: Expr  # of a stripe, gaps included
-    possible: Expr
+    def __init__(self, split: Split) -> None:
+        self.gap = split.least_keys  # keys that stand for the cost of starting an item, before each sequence
+        self.crew, self.crews = Cell("crew", 1), Cell("crews", 0)  # a crew is so many blocks
+        self.length = Cell("stripe_length", 1)  # gaps included
+        self._slots = split.slots
 
-    @classmethod
-    def of(cls, access: Access, survey: Survey, blocks: Expr, tile_rows: int) -> "StripePlan":
-        spec, split = access.spec, access.split
-        assert split is not None
-        crew = let("crew", maximum(survey.most_tiles, 1) * spec.kv_heads)
-        usable = let("usable", minimum(blocks, split.slots >> 1))
-        crews, gap = quotient(usable, crew), split.least_keys
-        total = let("total", (survey.work + _real(survey.tiles) * _real(gap)) / _real(crew))
-        longest = _real(survey.longest) + _real(gap)
-        length = maximum(total / _real(maximum(crews, 1)), longest / (MAX_PARTITIONS_OF_TILE - 1)) * 1.0001
+    def make(self, spec: Spec, survey: Survey, blocks: Expr, tile_rows: int) -> Expr:
+        """Returns whether the call can be striped."""
+        crew = self.crew.value = let("crew", maximum(survey.most_tiles, 1) * spec.kv_heads)
+        crews = self.crews.value = quotient(minimum(blocks, self._slots >> 1), crew)
+        total = let("total", (survey.work + _real(survey.tiles) * _real(self.gap)) / _real(crew))
+        least = maximum((_real(survey.longest) + _real(self.gap)) / (MAX_PARTITIONS_OF_TILE - 1), _real(self.gap))
+        length = maximum(total / _real(maximum(crews, 1)), least) * 1.0001
+        self.length.value = cast(minimum(length, MOST_STRIPED_KEYS), "int32") + 1
         queries = _real(survey.most_tiles) * (tile_rows / spec.group)
         far = LEAST_KEYS_PER_QUERY * queries * _real(survey.tiles) <= survey.work
-        equal_tiles = not spec.causal or spec.decode or far
-        possible = all_of(
-            any_of(survey.most_tiles == 1, all_of(survey.alike, equal_tiles)),
+        return all_of(
+            any_of(survey.most_tiles == 1, all_of(survey.alike, not spec.causal or spec.decode or far)),
             _real(crews * crew) >= STRIPED_FULL * _real(blocks),
             total < MOST_STRIPED_KEYS,
+            negate(survey.broken),
         )
-        length = let("stripe_length", cast(minimum(maximum(length, _real(gap)), MOST_STRIPED_KEYS), "int32") + 1)
-        return cls(crew, crews, gap, length, let("can_stripe", possible))
 
 
 class Division:
     """If the call is `even`, every tile has `even_partitions`, and a block finds its own by arithmetic alone."""
 
-    def __init__(self, access: Access, survey: Survey, budget: Budget | None, stripes: StripePlan | None) -> None:
+    def __init__(
+        self, access: Access, survey: Survey, budget: Budget | None, blocks: Expr, tile_rows: int, may_stripe: bool
+    ) -> None:
         self._access, split, tiles = access, access.split, survey.tiles
         self.even_partitions: Expr = 1
         self.striped: Expr = False
-        balanced: Expr = not access.spec.batch_invariant
+        self.stripes = StripePlan(split) if split and budget and may_stripe else None
+        balanced = Cell("balanced", True)
         if budget:
             longest, affordable = _real(survey.longest), cast(_real(survey.longest) * budget.even_per_key, "int32")
             self.even_partitions = let("even_partitions", maximum(minimum(budget.even_partitions, affordable), 1))
-            self._per_key = let("per_key", minimum(budget.slots / survey.work, budget.most_per_key))
+            self._per_key, striped = Cell("per_key", 0.0), Cell("striped", False)
             equal = let("equal", longest * _real(tiles) <= EVEN * survey.work)
-            balanced = any_of(equal, longest * self._per_key < _real(self.even_partitions + 1))
-            if stripes:  # a stripe usually starts a second item
-                short = longest <= _real(self.even_partitions) * (_real(stripes.length) + _real(stripes.gap))
-                at_once = all_of(survey.alike, budget.fills, any_of(equal, short))
-                dealt = all_of(equal, tiles >= DEALT_WAVES * stripes.crews * stripes.crew)
-                self.striped = let("striped", all_of(stripes.possible, negate(any_of(at_once, dealt, survey.broken))))
-                balanced = any_of(balanced, at_once)
+            with when(negate(all_of(survey.alike, equal, budget.fills))):  # else every instruction delays the keys
+                self._per_key.value = minimum(budget.slots / survey.work, budget.most_per_key)
+                balanced.value = any_of(equal, longest * self._per_key.value < _real(self.even_partitions + 1))
+                if plan := self.stripes:
+                    possible = plan.make(access.spec, survey, blocks, tile_rows)
+                    stripe = _real(plan.length.value) + _real(plan.gap)  # it usually starts a second item
+                    short = longest <= _real(self.even_partitions) * stripe
+                    at_once = let("at_once", all_of(survey.alike, budget.fills, short))
+                    dealt = all_of(equal, tiles >= DEALT_WAVES * plan.crews.value * plan.crew.value)
+                    striped.value = all_of(possible, negate(any_of(at_once, dealt)))
+                    balanced.value, self.striped = any_of(balanced.value, at_once), striped.value
         few = tiles < MOST_EVEN_ITEMS - (split.slots if split else 0)
-        self.even = let("even", all_of(survey.alike, balanced, few, negate(self.striped), negate(survey.broken)))
+        usual = all_of(not access.spec.batch_invariant, negate(any_of(self.striped, survey.broken)))
+        self.even = let("even", all_of(usual, survey.alike, balanced.value, few))
 
     def partitions(self, sequence: Sequence) -> Expr:
         """In an uneven call."""
@@ -238,7 +242,7 @@ class Division:
             room = divide(split.slots_each, maximum(sequence.tiles, 1) * spec.kv_heads)
             # Short partitions are dear in a large batch, so a sequence has only as many as it needs when it is alone.
             most = let("most", divide(sequence.tile_keys, split.least_keys))
-            wanted = minimum(room, maximum(most >> 1, minimum(most, room >> 2)))
+            wanted = minimum(room, maximum(most >> 1, minimum(most, maximum(room >> 2, 3))))
         else:
-            wanted = cast(_real(sequence.tile_keys) * self._per_key, "int32")
+            wanted = cast(_real(sequence.tile_keys) * self._per_key.value, "int32")
         return let("partitions", clamp(wanted, 1, MAX_PARTITIONS_OF_TILE))

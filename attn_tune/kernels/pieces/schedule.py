@@ -30,7 +30,7 @@ from attn_tune.kernels.emit import (
 )
 from attn_tune.kernels.family import MAX_PARTITIONS_OF_TILE, Tiling
 from attn_tune.kernels.pieces.access import Access
-from attn_tune.kernels.pieces.division import Budget, Division, Found, Sequence, StripePlan, Survey, quotient
+from attn_tune.kernels.pieces.division import Budget, Division, Found, Sequence, Survey, quotient
 from attn_tune.kernels.pieces.stripes import Stripes
 from attn_tune.kernels.pieces.tile import Partition, Tile
 from attn_tune.kernels.pieces.uneven import Uneven
@@ -87,8 +87,8 @@ class Schedule:
         survey = self._survey = Survey.take(access, dialect, tiling.item_rows, lane)
         budget = budget or Budget.of(access, place.blocks, survey.tiles)
         # A CPU merges in a second pass over the items, which a stripe's would have to repeat.
-        plan = StripePlan.of(access, survey, place.blocks, tiling.item_rows) if budget and not dialect.is_host else None
-        self._division = Division(access, survey, budget, plan)
+        self._division = Division(access, survey, budget, place.blocks, tiling.item_rows, not dialect.is_host)
+        plan = self._division.stripes
         self._stripes = plan and Stripes(access, dialect, tiling.item_rows, plan, place, lane)
         self._uneven = Uneven(access, dialect, tiling.item_rows, survey, self._division, lane, place.blocks)
         self.broken = survey.broken

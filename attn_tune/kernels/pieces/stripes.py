@@ -34,10 +34,13 @@ class Stripes:
     def find(self, found: Found) -> Expr:
         """The block's next item. Returns whether its stripe goes on after it."""
         dialect, plan, batch, cursor = self._dialect, self._plan, self._access.queries.batch, self._cursor
-        stripe = quotient(self._block, plan.crew)
-        member, origin = let("member", self._block - stripe * plan.crew), let("origin", stripe * plan.length)
+        stripe = quotient(self._block, plan.crew.value)
+        member, origin = (
+            let("member", self._block - stripe * plan.crew.value),
+            let("origin", stripe * plan.length.value),
+        )
         position = let("position", origin + self._done.value)
-        with repeat_while(all_of(negate(found.exists.value), cursor.value < batch, stripe < plan.crews)):
+        with repeat_while(all_of(negate(found.exists.value), cursor.value < batch, stripe < plan.crews.value)):
             index = let("index", cursor.value + self._lane)
             sequence = Sequence.read(self._access, self._tile_rows, let("index", minimum(index, batch - 1)))
             length = let("length", select(all_of(index < batch, sequence.tiles > 0), sequence.tile_keys + plan.gap, 0))
@@ -49,11 +52,11 @@ class Stripes:
             with when(found.exists.value):
                 owner = dialect.first_lane(position < through)
                 start, end = (dialect.from_lane(x, owner) for x in (through - length, through))
-                first, last = (let("stripe", divide(x, plan.length)) for x in (start, end - 1))
+                first, last = (let("stripe", divide(x, plan.length.value)) for x in (start, end - 1))
                 found.sequence.value, found.number.value = cursor.value + owner, member
                 # Two slots a stripe leave room for the partitions of every tile.
-                found.divide(stripe - first, last - first + 1, 2 * (member * plan.crews + first) + 1)
-                self._done.value = minimum(end - origin, plan.length)
+                found.divide(stripe - first, last - first + 1, 2 * (member * plan.crews.value + first) + 1)
+                self._done.value = minimum(end - origin, plan.length.value)
                 here, there = (maximum(x - start - plan.gap, 0) for x in (position, origin + self._done.value))
                 found.cut(here, there, end - start - plan.gap)
-        return self._done.value < plan.length
+        return self._done.value < plan.length.value

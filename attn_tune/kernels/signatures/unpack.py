@@ -12,7 +12,7 @@ from tvm import tirx
 from tvm.ir import PointerType, PrimType
 from tvm.tirx.script import builder as T
 
-from attn_tune.kernels.arguments import Arguments, Size, TensorArgument
+from attn_tune.kernels.arguments import ALIGNED_ROWS, Arguments, Size, TensorArgument
 from attn_tune.kernels.dialects.dialect import Dialect
 from attn_tune.kernels.emit import (
     Expr,
@@ -179,7 +179,7 @@ class Unpacked:
         if tensor.rows and self._aligned:
             starts = [cast(data, "int64"), *(stride * item_bytes(tensor.dtypes[0]) for stride in strides[:-1])]
             aligned = all_of(*((start & ALIGNMENT_BYTES - 1) == 0 for start in starts))
-            check(any_of(empty, aligned), f"have rows that start at multiples of {ALIGNMENT_BYTES} bytes")
+            check(any_of(empty, aligned), f"{ALIGNED_ROWS} {ALIGNMENT_BYTES} bytes")
         pointer = let(_identifier(name), reinterpret(pointer_type(tensor.dtypes[0]), data))
         self.memories[name], self._bits[name] = (
             Memory(pointer, tensor.dtypes[0], tuple(strides), optional=tensor.optional),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
+from attn_tune.kernels.arguments import ALIGNED_ROWS
 from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, fence_for_async_readers, ptx, sync_warp
 from attn_tune.kernels.emit import (
     Expr,
@@ -57,9 +58,7 @@ class TensorMap:
         *outer, token, head = (cast(stride, "int64") for stride in cache.strides)
         (count, tokens), strides = access.keys.axes, [token, head, *(outer or [cast(0, "int64")])]
         rising = all_of(*(all_of(stride >= 0, stride < MAX_STRIDE) for stride in strides))
-        require(
-            rising, f"{name} must have rows that start at multiples of {ALIGNMENT_BYTES} bytes, at rising addresses"
-        )
+        require(rising, f"{name} must {ALIGNED_ROWS} {ALIGNMENT_BYTES} bytes, at rising addresses")
         addresses = [
             reinterpret("uint64", memory.pointer) + cast(2 * memory.base, "uint64") for memory in (cache, access.q)
         ]

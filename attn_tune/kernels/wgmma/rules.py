@@ -66,7 +66,7 @@ class WgmmaTiling(Tiling):
             "keys": 32 if wide else 64 if streams else 128 if width <= 128 else 96 if width <= 192 else 80,
             "stages": 4 if spec.v_in_k else 3 if width <= (128 if streams else 64) else 2,
             "overlap": 1,
-            "ping_pong": TENSOR_TURNS if row_groups > 1 and width > 64 else 0,
+            "ping_pong": TENSOR_TURNS if row_groups > 1 else 0,
             "unit_blocks": 1,
             "cluster": 1,
             "order_megabytes": 24,
