@@ -14,7 +14,8 @@ pytestmark = needs_gxx
 THREADS, ROWS, COLUMNS = 128, 64, 64
 MATRIX = np.random.default_rng(0).integers(-4, 5, (ROWS, COLUMNS)).astype(np.float16)
 STEPS = {
-    "load": "if (!thread) ptx_mbarrier_arrive_expect_tx(full, 8192), tensor_copy(2, false, tile, &map, 0, first_row, full);",
+    "load": "if (!thread) ptx_mbarrier_arrive_expect_tx(full, 8192), "
+    "tensor_copy(2, false, tile, &map, 0, first_row, full);",
     "await": "mbarrier_wait(full, 0);",
     "fence": "ptx_wgmma_fence_sync_aligned();",
     "multiply": "wgmma(0, 8, 0, d, d + 1, d + 2, d + 3, descriptor, descriptor, 0, 1, 1, 0, 0);",
