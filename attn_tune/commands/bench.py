@@ -17,6 +17,8 @@ def bench(selection: Selection, target: str | None, peers: str | None, db: Path 
     """Time the public calls beside the installed peers, each on its best back end."""
     from attn_tune.bench.compare import FEWEST_COPIES, Comparison
     from attn_tune.bench.peers import installed_peers
+    from attn_tune.errors import InputError
+    from attn_tune.kernels.simt.rules import PORTABLE_TARGETS
     from attn_tune.measure.builders import fill_cache
     from attn_tune.measure.rig import check_timeable
     from attn_tune.runtime.dispatcher import Dispatcher
@@ -28,6 +30,10 @@ def bench(selection: Selection, target: str | None, peers: str | None, db: Path 
     for workload in workloads:
         check_timeable(workload, place, FEWEST_COPIES)
     names = None if peers is None else [name.strip() for name in peers.split(",") if name.strip() != "none"]
+    if place.device.target in PORTABLE_TARGETS:  # PyTorch would take their tensors for its own, and crash
+        if names:
+            raise InputError(f"--peers was given, but no peer runs on the {place.device.target} target")
+        names = []
     comparison, rows = Comparison(dispatcher, place, installed_peers(names).values()), []
     fill_cache(dispatcher.programs(workloads, place.device), place.device)
     for number, workload in enumerate(workloads, 1):

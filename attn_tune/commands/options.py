@@ -20,7 +20,7 @@ PATH = click.Path(path_type=Path, readable=False)
 
 db_option = click.option("--db", type=PATH, help="The database. [default: $ATTN_TUNE_DB, or the user's]")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-target_option = click.option("--target", metavar="T", help="cuda, or llvm (cpu). [default: the best device present]")
+target_option = click.option("--target", metavar="T", help="See attn-tune targets. [default: cuda, else llvm (cpu)]")
 only_option = click.option("--only", metavar="GLOB", multiple=True, help="Keep the workloads whose names match.")
 
 _SELECTION_OPTIONS = [

@@ -4,7 +4,7 @@ import gc
 
 import numpy as np
 import pytest
-from runtime.examples import DECODE, inputs, run
+from runtime.examples import DECODE, cli, inputs, run, workload, workload_file
 
 import attn_tune as at
 from attn_tune.kernels.families import default_config
@@ -44,3 +44,11 @@ def test_a_buffer_is_freed_with_its_tensor(name):
     gc.collect()
     with pytest.raises(at.InputError, match="pass host arrays"):
         target.find(address)
+
+
+@pytest.mark.needs("opencl")
+def test_bench_gives_no_peer_its_tensors(tmp_path, monkeypatch):
+    monkeypatch.setattr("attn_tune.measure.rig.MOST_COPIES", 4)
+    options = ["bench", "--target", "opencl", "--workloads", workload_file(tmp_path, workload((1, 9)))]
+    assert "simt, default" in cli(*options).stdout
+    assert "no peer runs" in cli(*options, "--peers", "tvm", status=2).stderr

@@ -13,6 +13,7 @@ from tvm.tirx.script import builder as T
 
 from attn_tune.kernels.dialects.cuda import EMPTY
 from attn_tune.kernels.dialects.dialect import Dialect
+from attn_tune.kernels.dialects.portable import PortableDialect
 from attn_tune.kernels.emit import (
     Cell,
     Expr,
@@ -44,6 +45,10 @@ def own_memory(
     dialect: Dialect, device_id: Expr, table: Sequence[int], floats: int = 0, words: int = 0
 ) -> Iterator[OwnMemory]:
     """`table` holds the given int32 values. `floats` and `words` are as from Tiling.scratch_size."""
+    if isinstance(dialect, PortableDialect):  # whose kernels use no counters
+        values, partials = dialect.borrowed(table, floats)
+        yield OwnMemory(values, values, partials)
+        return
     counters_at = ceil_to(len(table), ALIGNMENT_WORDS)
     partials_at = counters_at + ceil_to(words, ALIGNMENT_WORDS)
     size = partials_at + floats
