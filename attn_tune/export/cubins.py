@@ -11,7 +11,7 @@ from attn_tune.targets.binary import Binary
 # A parameter's letter, by its DLPack type code and bits.
 LETTERS = {(0, 32): "i", (1, 32): "i", (2, 32): "f", (0, 64): "w", (3, 64): "w"}
 GRID = ["blockIdx.x", "threadIdx.x"]
-FLAGS = ["tirx.use_programtic_dependent_launch", "tirx.use_dyn_shared_memory"]
+FLAGS = ["clusterCtaIdx.x", "tirx.use_programtic_dependent_launch", "tirx.use_dyn_shared_memory"]
 
 
 class _Reader(io.BytesIO):

@@ -55,6 +55,7 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) return 0;
   ((Function *)function)->shared_bytes = value;
   return attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
 }
@@ -81,12 +82,15 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
   unsigned long long sum = 0, sections;
   memcpy(&sections, kernel->cubin + 0x28, 8); /* ELF: where the section headers start, after the code */
   for (size_t i = 0; i < sections; i++) sum = sum * 31 + kernel->cubin[i];
-  const int overlaps = config->numAttrs == 1 &&
-                       config->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
-                       config->attrs->value.programmaticStreamSerializationAllowed;
-  printf("launch %s cubin %llx grid %u %u %u block %u %u %u shared %u stream %zu attributes %u overlaps %d", kernel->name,
+  int overlaps = 0, cluster = 1;
+  for (const CUlaunchAttribute *one = config->attrs; one < config->attrs + config->numAttrs; one++) {
+    if (one->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) cluster = one->value.clusterDim.x;
+    if (one->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+      overlaps = one->value.programmaticStreamSerializationAllowed;
+  }
+  printf("launch %s cubin %llx grid %u %u %u block %u %u %u shared %u stream %zu cluster %d overlaps %d", kernel->name,
          sum, config->gridDimX, config->gridDimY, config->gridDimZ, config->blockDimX, config->blockDimY,
-         config->blockDimZ, config->sharedMemBytes, (size_t)config->hStream, config->numAttrs, overlaps);
+         config->blockDimZ, config->sharedMemBytes, (size_t)config->hStream, cluster, overlaps);
   for (char *next = getenv("PARAMETER_BYTES"); *next; parameters++) {
     putchar(' ');
     for (long i = 0, size = strtol(next, &next, 10); i < size; i++) printf("%02x", ((unsigned char *)*parameters)[i]);

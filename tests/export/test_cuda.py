@@ -9,6 +9,7 @@ import pytest
 from runtime.examples import DECODE, cli, default, plant, python, workload, workload_file
 
 from attn_tune.export.linking import header_folders
+from attn_tune.space.config import Config
 from attn_tune.space.device import Device
 from attn_tune.store.cache import KernelCache
 
@@ -69,7 +70,8 @@ TRY_SCRATCH = """
 def hopper(session_folders, tmp_path_factory):
     """A bundle from a database of a GPU that is not here, beside a stand-in for the driver."""
     folder = tmp_path_factory.mktemp("hopper")
-    plant(PREFILL, default(PREFILL, HOPPER), HOPPER, db=folder / "results.db")
+    clustered = Config.of("wgmma", default(PREFILL, HOPPER).knobs | {"cluster": 2})
+    plant(PREFILL, clustered, HOPPER, db=folder / "results.db")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("attn_tune.runtime.portfolio.QUERIES_EACH", (1,))
         patch.setattr("attn_tune.runtime.portfolio.BATCHES", (1,))
@@ -110,6 +112,7 @@ def test_it_launches_what_tvms_own_runtime_launches(hopper):
     launches, _ = launched(hopper, "tvm", preloaded=runtime)
     assert len(launches) == 6 and launches[::2] == launches[1::2]
     assert max(map(len, launches[2].split())) == 2 * 128  # the prefill has tensor maps
+    assert any(" cluster 2 " in line for line in launches)
 
 
 @pytest.mark.parametrize(

@@ -17,10 +17,10 @@ enum { MAX_DEVICES = 64, MAX_RANK = 5 };
 typedef struct Service {
   const char *name;
   int (*run)(struct Service *, const TVMFFIAny *);
-  /* The rest is of kernels. Their arguments are followed by blocks, threads and, if they have any, shared bytes. */
+  /* The rest is of kernels. Their arguments are followed by blocks, any cluster size, threads and any shared bytes. */
   const char *cubin;
   const char *parameters; /* a letter each: i for 32 bits, f for a float, w for 64 bits, m for a tensor map */
-  bool overlaps, has_shared;
+  bool has_cluster, overlaps, has_shared;
   _Atomic CUfunction loaded[MAX_DEVICES];
 } Service;
 
@@ -160,19 +160,22 @@ static int launch(Service *kernel, const TVMFFIAny *given) {
     if (kind == 'f') narrowed[i].real = (float)given[i].v_float64;
     addresses[i] = kind == 'm' ? given[i].v_ptr : kind == 'w' ? (void *)&given[i].v_int64 : (void *)&narrowed[i];
   }
-  CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
-  overlap.value.programmaticStreamSerializationAllowed = 1;
+  const TVMFFIAny *threads = given + count + 1 + kernel->has_cluster;
+  CUlaunchAttribute attributes[] = {
+      {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value.clusterDim = {given[count + 1].v_int64, 1, 1}},
+      {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .value.programmaticStreamSerializationAllowed = 1},
+  };
   const CUlaunchConfig config = {
       .gridDimX = given[count].v_int64 > 0 ? given[count].v_int64 : 1,
       .gridDimY = 1,
       .gridDimZ = 1,
-      .blockDimX = given[count + 1].v_int64,
+      .blockDimX = threads->v_int64,
       .blockDimY = 1,
       .blockDimZ = 1,
-      .sharedMemBytes = kernel->has_shared ? given[count + 2].v_int64 : 0,
+      .sharedMemBytes = kernel->has_shared ? threads[1].v_int64 : 0,
       .hStream = TVMFFIEnvGetStream(kDLCUDA, selected),
-      .attrs = kernel->overlaps ? &overlap : NULL,
-      .numAttrs = kernel->overlaps,
+      .attrs = attributes + !kernel->has_cluster,
+      .numAttrs = kernel->has_cluster + kernel->overlaps,
   };
   TRY(enter());
   TRY(load(kernel, config.sharedMemBytes) && leave(-1));

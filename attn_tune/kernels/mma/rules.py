@@ -49,8 +49,7 @@ class MmaTiling(GpuTiling):
         dim_warps = min(power_of_two(spec.v_dim / (128 if few or size == 4 else 256)), 4)
         warp_rows = 32 if rows > 512 and not wide and size < 4 else 16
         row_warps = 1 if streams and rows > 32 else min(power_of_two(rows / warp_rows), 4, MAX_WARPS // dim_warps)
-        long = shape.batch * shape.kv_capacity >= 2**15
-        warps = 8 if streams and long and dim_warps == 4 and size == 2 and not spec.v_in_k else 4
+        warps = cls._streaming_warps(spec, shape, device) if streams and size == 2 and not spec.v_in_k else 4
         warp_key_bytes = (spec.head_dim + (0 if spec.v_in_k else spec.v_dim)) * size / dim_warps
         if streams:
             keys = min(max(power_of_two((3072 if size == dim_warps == 1 else 6144) / warp_key_bytes), 16), 64)
@@ -67,6 +66,14 @@ class MmaTiling(GpuTiling):
             "partitions": 8 if few else 3,
             "partition_keys": 64 if rows <= 8 else 128 if rows <= 32 else 256,
         }
+
+    @staticmethod
+    def _streaming_warps(spec: Spec, shape: Shape, device: Device) -> int:
+        """Of a block, for each 16 rows. Short steps need more warps to keep up, and many tiles need smaller blocks."""
+        tiles, narrow = shape.batch * spec.kv_heads, spec.head_dim <= 64 and mean_rows(spec, shape) <= 16
+        if shape.batch * shape.kv_capacity >= 2**15 and (spec.v_dim > 256 or (narrow and tiles <= device.units)):
+            return 8
+        return 2 if tiles > 2 * device.units and shape.kv_capacity <= 256 else 4
 
     @property
     def tile_rows(self) -> int:
