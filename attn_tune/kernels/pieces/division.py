@@ -34,7 +34,8 @@ from attn_tune.kernels.pieces.queries import Extent
 from attn_tune.kernels.pieces.tile import WHOLE
 from attn_tune.problem.spec import Spec
 
-FULL = 0.66  # of the blocks aimed for: idle ones cost less than a second wave would
+# Of the blocks aimed for, enough to call the device filled. A second wave costs a GPU more than it costs a CPU.
+FULL_GPU, FULL_CPU = 0.66, 0.85
 DEALT_WAVES = 2  # from so many waves of equal tiles, tickets do better than stripes
 STRIPED_FULL = 0.8  # of the blocks, that must be in a crew
 LEAST_KEYS_PER_QUERY, MOST_STRIPED_KEYS = 4, 2**29  # with fewer keys, a sequence's causal tiles are too unequal
@@ -148,14 +149,14 @@ class Budget:
     most_per_key: Expr
 
     @classmethod
-    def of(cls, access: Access, blocks: Expr, tiles: Expr) -> "Budget | None":
+    def of(cls, access: Access, blocks: Expr, tiles: Expr, on_cpu: bool = False) -> "Budget | None":
         if not (split := access.split) or access.spec.batch_invariant:
             return None
-        wave = let("wave", minimum(blocks, split.slots))
+        wave, full = let("wave", minimum(blocks, split.slots)), FULL_CPU if on_cpu else FULL_GPU
         aim, one_wave = let("aim", minimum(access.units * split.blocks, wave)), let("one_wave", tiles <= wave)
         aimed, filling, many = (quotient(x, maximum(tiles, 1)) for x in (aim, wave, split.slots))
-        single = let("single", select(_real(aimed * tiles) >= FULL * _real(aim), aimed, filling))
-        fills = let("fills", _real(single * tiles) >= FULL * _real(minimum(wave, access.units)))
+        single = let("single", select(_real(aimed * tiles) >= full * _real(aim), aimed, filling))
+        fills = let("fills", _real(single * tiles) >= full * _real(minimum(wave, access.units)))
         # Short sequences stay whole and take places in the wave too. The quarter lets an exact share round down to
         # itself, and is too little to add a partition overall.
         slots = _real(select(one_wave, wave - (tiles >> 1), split.slots)) + 0.25

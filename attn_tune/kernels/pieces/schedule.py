@@ -85,7 +85,7 @@ class Schedule:
         self._access, self._place, self._tile_rows = access, place, tiling.item_rows
         self._cached_bytes, lane = tiling.cached_bytes, let("lane", remainder(place.thread, dialect.lanes))
         survey = self._survey = Survey.take(access, dialect, tiling.item_rows, lane)
-        budget = budget or Budget.of(access, place.blocks, survey.tiles)
+        budget = budget or Budget.of(access, place.blocks, survey.tiles, dialect.is_host)
         # A CPU merges in a second pass over the items, which a stripe's would have to repeat.
         self._division = Division(access, survey, budget, place.blocks, tiling.item_rows, not dialect.is_host)
         plan = self._division.stripes

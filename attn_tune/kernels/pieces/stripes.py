@@ -35,10 +35,8 @@ class Stripes:
         """The block's next item. Returns whether its stripe goes on after it."""
         dialect, plan, batch, cursor = self._dialect, self._plan, self._access.queries.batch, self._cursor
         stripe = quotient(self._block, plan.crew.value)
-        member, origin = (
-            let("member", self._block - stripe * plan.crew.value),
-            let("origin", stripe * plan.length.value),
-        )
+        member = let("member", self._block - stripe * plan.crew.value)
+        origin = let("origin", stripe * plan.length.value)
         position = let("position", origin + self._done.value)
         with repeat_while(all_of(negate(found.exists.value), cursor.value < batch, stripe < plan.crews.value)):
             index = let("index", cursor.value + self._lane)
