@@ -35,8 +35,8 @@ def test_heavy_tiles_among_light_ones(place, partition_keys):
 
 
 @on("emulator-wgmma", "gpu-wgmma")
-@pytest.mark.parametrize("cluster", [1, 2])
-def test_heads_in_groups(place, cluster):
+@pytest.mark.parametrize(("cluster", "packed"), [(1, 0), (2, 1)])
+def test_heads_in_groups(place, cluster, packed):
     """So little is taken to fit the cache that the ten heads go in three groups."""
     workload = changed("prefill", [(70, 1300)] * 5, layout="ragged")
-    place.with_knobs(order_megabytes=1, cluster=cluster).check_workload(workload)
+    place.with_knobs(order_megabytes=1, cluster=cluster, packed=packed).check_workload(workload)

@@ -22,9 +22,9 @@ def swizzled(row: Expr, chunk: Expr, row_bytes: int, start: Expr = 0) -> Expr:
     return start + row * row_bytes + chunk * CHUNK_BYTES ^ (row & LINE_CHUNKS - 1) * CHUNK_BYTES
 
 
-def key_policy(tile: Tile) -> Expr:
+def key_policy(tile: Tile, readers: int = 1) -> Expr:
     """Keys that no other tile wants leave L2 first, so that they do not push out indices, queries, scratch and code."""
-    alone = tile.rows == tile.queries.length * tile.access.spec.group
+    alone = readers == 1 and tile.rows == tile.queries.length * tile.access.spec.group
     return let("policy", select(alone, cast(EVICT_FIRST, "uint64"), cast(EVICT_NORMAL, "uint64")))
 
 

@@ -35,12 +35,14 @@ LEAD_WARP, VALUE_WARP, FIRST_QUERY_WARP = 0, 1, GROUP_WARPS - QUERY_WARPS
 
 
 def generate(access: Access, tiling: WgmmaTiling, dialect: CudaDialect) -> list[Launch]:
-    spec, dealt = access.spec, by_clusters(access, tiling.cluster)
-    clusters = block_count(dealt, tiling)
-    budget = Budget.on_host(dealt, tiling, clusters)
+    spec = access.spec
     maps = [TensorMap.encode("k", access, access.k, spec.head_dim, tiling.k_panels, tiling.run_keys)]
     if not spec.v_in_k:
         maps.append(TensorMap.encode("v", access, access.v, spec.v_dim, tiling.v_panels, tiling.run_keys))
+    access = replace(access, spec=replace(spec, kv_heads=spec.kv_heads * tiling.readers))
+    dealt = by_clusters(access, tiling.cluster)
+    clusters = block_count(dealt, tiling)
+    budget = Budget.on_host(dealt, tiling, clusters)
 
     def body(place: Place) -> None:
         _Block(access, tiling, dialect, place, maps).run(dealt, budget)

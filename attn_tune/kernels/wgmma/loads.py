@@ -12,6 +12,7 @@ from attn_tune.kernels.emit import (
     Expr,
     all_of,
     cast,
+    divide,
     emit,
     let,
     loop,
@@ -109,7 +110,7 @@ class StepLoader:
         tiling, lane, cursor = self._tiling, self._lane, self._cursor
         steps, first, end = tile.steps(tiling.keys)
         copies, count = lane < tiling.keys // tiling.run_keys, let("count", end - first)
-        policy = key_policy(tile)
+        kv_head, policy = let("kv_head", divide(tile.kv_head, tiling.readers)), key_policy(tile, tiling.readers)
         with loop("turn", count, unroll=1) as turn:
             first_key = steps.first_key(end - 1 - turn)
             key, used = let("key", first_key + lane * tiling.run_keys), let("used", tile.keys.length - first_key)
@@ -128,7 +129,7 @@ class StepLoader:
                 ptx("mbarrier.arrive.expect_tx.shared.b64", signal, self._source.panels * tiling.keys * LINE_BYTES)
             sync_warp()
             with when(all_of(copies, tiling.cluster == 1 or remainder(lane, tiling.cluster) == self._rank)):
-                self._copy((token, tile.kv_head, page), signal, policy)
+                self._copy((token, kv_head, page), signal, policy)
             sync_warp()
             if self._edge:
                 with when(used < tiling.keys):

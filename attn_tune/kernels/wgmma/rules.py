@@ -30,6 +30,7 @@ class WgmmaTiling(Tiling):
     stages: int
     overlap: int
     ping_pong: int
+    packed: int
     unit_blocks: int
     cluster: int
     order_megabytes: int
@@ -67,6 +68,7 @@ class WgmmaTiling(Tiling):
             "stages": 4 if spec.v_in_k else 3 if width <= (128 if streams else 64) else 2,
             "overlap": 1,
             "ping_pong": TENSOR_TURNS if row_groups > 1 else 0,
+            "packed": 1,
             "unit_blocks": 1,
             "cluster": 1,
             "order_megabytes": 24,
@@ -88,8 +90,13 @@ class WgmmaTiling(Tiling):
         return self.unit_blocks
 
     @property
+    def readers(self) -> int:
+        """Of a KV head. Unpacked, each query head has tiles of its own, as if it had its own copy of the keys."""
+        return 1 if self.packed else self.spec.group
+
+    @property
     def cached_bytes(self) -> int:
-        return self.order_megabytes * 2**20
+        return self.order_megabytes * 2**20 * self.readers
 
     @property
     def groups(self) -> int:
@@ -187,15 +194,16 @@ class WgmmaTiling(Tiling):
             and self.keys <= MAX_COLUMNS
             and 2 <= self.stages <= 8
             and self.overlap <= 1
+            and (self.packed == 1 or (self.packed == 0 and self.spec.group > 1))
             and self.ping_pong <= (EXPONENT_TURNS if self.row_groups > 1 else 0)
             and self.fragment_registers + OTHER_REGISTERS[0] <= self.role_registers[1]
             and self.shared_bytes <= self._room
         )
 
     def suits(self, shape: Shape) -> bool:
-        rows, width = most_rows(self.spec, shape), max(self.spec.head_dim, self.spec.v_dim)
+        rows, width = most_rows(self.spec, shape) // self.readers, max(self.spec.head_dim, self.spec.v_dim)
         return (
-            rows >= 16
+            rows >= (16 if self.packed else self.item_rows)
             and self.item_rows - GROUP_ROWS < rows
             and (self.dim_groups == 1 or self.group_dims >= 128)
             and self.keys * width >= 6144
