@@ -16,6 +16,7 @@ SWIZZLE_ROWS = 8
 CONTROL_BYTES = 1024  # barriers and work orders
 TRAY_BYTES = 512  # through which a warp lines up its output
 MAX_GROUPS, REGISTER_STEP = 3, 8
+PRODUCT_REGISTERS = 32  # that a wgmma needs beside its accumulator
 LOADING_REGISTERS = 32, 56  # what a loading thread needs, and what keeps it from spilling
 OTHER_REGISTERS = 24, 56  # the same for a computing thread, beside its fragments
 TENSOR_TURNS, EXPONENT_TURNS = 1, 2  # the values of ping_pong
@@ -172,12 +173,16 @@ class WgmmaTiling(Tiling):
         return self.group_dims // 2 + self.keys // 2 + (self.keys // 4 if self.overlap else 0)
 
     @property
+    def start_registers(self) -> int:
+        """Of each thread, before the roles divide them. ptxas wants every instruction to fit in so many."""
+        return UNIT_REGISTERS // (self.resident * self.block_threads) // REGISTER_STEP * REGISTER_STEP
+
+    @property
     def role_registers(self) -> tuple[int, int]:
-        """Of a loading thread and of a computing one. They divide what the block starts with."""
-        each = UNIT_REGISTERS // (self.resident * self.block_threads) // REGISTER_STEP * REGISTER_STEP
-        if each >= THREAD_REGISTERS:
+        """Of a loading thread and of a computing one."""
+        if self.start_registers >= THREAD_REGISTERS:
             return THREAD_REGISTERS, THREAD_REGISTERS
-        pool = each * (1 + self.groups)
+        pool = self.start_registers * (1 + self.groups)
         most, plenty = ((pool - x) // self.groups // REGISTER_STEP * REGISTER_STEP for x in LOADING_REGISTERS)
         computing = min(most, max(plenty, ceil_to(self.fragment_registers + OTHER_REGISTERS[1], REGISTER_STEP)))
         return pool - computing * self.groups, computing
@@ -197,6 +202,7 @@ class WgmmaTiling(Tiling):
             and (self.packed == 1 or (self.packed == 0 and self.spec.group > 1))
             and self.ping_pong <= (EXPONENT_TURNS if self.row_groups > 1 else 0)
             and self.fragment_registers + OTHER_REGISTERS[0] <= self.role_registers[1]
+            and max(self.group_dims, self.keys) // 2 + PRODUCT_REGISTERS <= self.start_registers
             and self.shared_bytes <= self._room
         )
 
