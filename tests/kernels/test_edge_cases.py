@@ -103,3 +103,9 @@ def test_more_tiles_than_blocks(place):
 def test_bits_are_repeatable(place):
     call, split = make_inputs(changed("decode", [(1, 3000), (1, 500)])), place.with_knobs(partitions=8)
     assert len({b"".join(result.tobytes() for result in split.run(call)) for _ in range(6)}) == 1
+
+
+@on("emulator-wgmma", "gpu-wgmma")
+@pytest.mark.parametrize(("name", "held_dims"), [("mla", 192), ("prefill", 64)])
+def test_queries_held_in_registers(place, name, held_dims):
+    place.with_knobs(held_dims=held_dims).check_workload(CASES[name])

@@ -106,6 +106,13 @@ def shared_address(memory: Memory) -> Expr:
     return let("shared_base", cast(T.cuda.cvta_generic_to_shared(memory.address(0)), "int32"))
 
 
+def load_matrices(address: Expr, transposed: bool = False) -> list[Expr]:
+    """Four 8 x 8 matrices of 16-bit values from shared memory. Each lane gives the address of one row."""
+    words = Local("fragment", 4, "uint32").row()
+    ptx(f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16", *words, cast(address, "uint32"))
+    return words
+
+
 def pack_halves(low: Expr, high: Expr, dtype: str) -> Expr:
     return ptx_value(f"cvt.rn.{PTX_TYPES[dtype]}x2.f32", "uint32", as_expr(high), as_expr(low))
 

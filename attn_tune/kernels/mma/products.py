@@ -19,6 +19,7 @@ from attn_tune.kernels.dialects.cuda import (
     WARP,
     CudaDialect,
     fp8_pair_to_halves,
+    load_matrices,
     pack_halves,
     ptx,
     ptx_value,
@@ -35,12 +36,6 @@ Fragment = list[Expr]
 def _mma(dtype: str, accumulator: Fragment, left: Fragment, right: Fragment) -> None:
     kind = PTX_TYPES[dtype]
     ptx(f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32", *accumulator, *left, *right, *accumulator)
-
-
-def _load_matrices(address: Expr, transposed: bool = False) -> Fragment:
-    words = Local("fragment", 4, "uint32").row()
-    ptx(f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16", *words, cast(address, "uint32"))
-    return words
 
 
 def _permute(first: Expr, second: Expr, selector: int) -> Expr:
@@ -75,7 +70,7 @@ class Products:
     def _load_queries(self, row_tile: int, part: int) -> Fragment:
         """16 rows by the columns of this warp's `part`-th fragment of keys."""
         tiling = self._tiling
-        return _load_matrices(advanced(self._q_lane, 2 * tiling.dim_warps * part) + row_tile * 16 * tiling.q_row_bytes)
+        return load_matrices(advanced(self._q_lane, 2 * tiling.dim_warps * part) + row_tile * 16 * tiling.q_row_bytes)
 
     def _add_scores(self, scores: Local, pair: int, queries: list[Fragment], words: Fragment) -> None:
         """For the `pair`-th 16 keys. `words` are a fragment of each 8."""
@@ -88,7 +83,7 @@ class Products:
         for part in self._parts:
             queries = [self._held_queries.get((x, part)) or self._load_queries(x, part) for x in self._row_tiles]
             for pair in range(tiling.keys // 16):
-                words = _load_matrices(advanced(k_lane, 2 * tiling.dim_warps * part) + pair * 16 * tiling.k_row_bytes)
+                words = load_matrices(advanced(k_lane, 2 * tiling.dim_warps * part) + pair * 16 * tiling.k_row_bytes)
                 self._add_scores(scores, pair, queries, words)
         return scores
 
@@ -125,7 +120,7 @@ class Products:
                 [pack_halves(weights[x, i, e], weights[x, i, e + 1], dtype) for i, e in places] for x in self._row_tiles
             ]
             for part in range(tiling.warp_dims // tiling.fragment_dims):
-                words = _load_matrices(advanced(v_lane, 2 * part) + pair * 16 * tiling.v_row_bytes, transposed=True)
+                words = load_matrices(advanced(v_lane, 2 * part) + pair * 16 * tiling.v_row_bytes, transposed=True)
                 for number, values in enumerate(self._value_fragments(words), part * tiling.fragment_dims // 8):
                     for tile in self._row_tiles:
                         _mma(dtype, self.sums.row(tile, number), packed[tile], values)

@@ -141,6 +141,7 @@ class Scoring(Warpgroup):
         self._q.wait()
         self._q.signal_if(all_of(first == end, self._lane == 0))
         with when(first < end):
+            products.hold_queries(self._q.address, self._first_row, self._lane)
             self._k.wait()
             self._start_scores(products)
             self._finish_scores(products, 0, end - first == 1)

@@ -2,9 +2,10 @@
 
 from tvm.tirx.script import builder as T
 
-from attn_tune.kernels.dialects.cuda import PTX_TYPES, pack_halves, ptx
+from attn_tune.kernels.dialects.cuda import PTX_TYPES, load_matrices, pack_halves, ptx
 from attn_tune.kernels.emit import Expr, Local, cast, emit, let
 from attn_tune.kernels.gpu_rules import LINE_BYTES
+from attn_tune.kernels.pieces.copies import swizzled
 from attn_tune.kernels.pieces.fragments import Half
 from attn_tune.kernels.wgmma.rules import PANEL, SWIZZLE_ROWS, WgmmaTiling
 
@@ -46,6 +47,15 @@ class Products:
         self.scores = Local("scores", (1, tiling.keys // 8, 4))
         self.weights = Local("weights", (tiling.keys // STEP, 4), "uint32")
         self.sums = Local("sums", (tiling.group_dims // 8, 4), fill=0.0)
+        self._held_queries: list[list[Expr]] = []
+
+    def hold_queries(self, q_address: Expr, first_row: Expr, lane: Expr) -> None:
+        """With few keys in a step, reading the queries from shared memory takes longer than the product does."""
+        for step in range(self._tiling.held_dims // STEP):
+            panel, column = divmod(step * STEP, PANEL)
+            start = q_address + panel * self._tiling.tile_rows * LINE_BYTES
+            address = swizzled(first_row + (lane & 15), column // 8 + (lane >> 4), LINE_BYTES, start)
+            self._held_queries.append(load_matrices(address))
 
     def _instruction(self, columns: int) -> str:
         kind = PTX_TYPES[self._tiling.spec.dtype]
@@ -55,8 +65,10 @@ class Products:
         tiling, q, k = self._tiling, _descriptor(q_address), _descriptor(k_address)
         ptx("wgmma.fence.sync.aligned")
         for step in range(tiling.score_dims // STEP):  # after the operands: accumulate, two signs, two transposes
-            operands = _columns(q, step, tiling.tile_rows), _columns(k, step, tiling.keys)
-            ptx(self._instruction(tiling.keys), *self.scores.elements(), *operands, step > 0, 1, 1, 0, 0)
+            held = step < len(self._held_queries)  # an operand in registers has no transpose
+            left = self._held_queries[step] if held else [_columns(q, step, tiling.tile_rows)]
+            operands = *left, _columns(k, step, tiling.keys), step > 0, 1, 1, *([0] if held else [0, 0])
+            ptx(self._instruction(tiling.keys), *self.scores.elements(), *operands)
         ptx("wgmma.commit_group.sync.aligned")
 
     def start_sums(self, v_address: Expr) -> None:

@@ -32,6 +32,7 @@ class WgmmaTiling(Tiling):
     overlap: int
     ping_pong: int
     packed: int
+    held_dims: int
     unit_blocks: int
     cluster: int
     order_megabytes: int
@@ -70,6 +71,7 @@ class WgmmaTiling(Tiling):
             "overlap": 1,
             "ping_pong": TENSOR_TURNS if row_groups > 1 else 0,
             "packed": 1,
+            "held_dims": 0,
             "unit_blocks": 1,
             "cluster": 1,
             "order_megabytes": 24,
@@ -170,7 +172,7 @@ class WgmmaTiling(Tiling):
 
     @property
     def fragment_registers(self) -> int:
-        return self.group_dims // 2 + self.keys // 2 + (self.keys // 4 if self.overlap else 0)
+        return self.group_dims // 2 + self.keys // 2 + (self.keys // 4 if self.overlap else 0) + self.held_dims // 4
 
     @property
     def start_registers(self) -> int:
@@ -199,6 +201,8 @@ class WgmmaTiling(Tiling):
             and self.keys <= MAX_COLUMNS
             and 2 <= self.stages <= 8
             and self.overlap <= 1
+            and self.held_dims % 16 == 0
+            and self.held_dims <= self.score_dims
             and (self.packed == 1 or (self.packed == 0 and self.spec.group > 1))
             and self.ping_pong <= (EXPONENT_TURNS if self.row_groups > 1 else 0)
             and self.fragment_registers + OTHER_REGISTERS[0] <= self.role_registers[1]
