@@ -42,6 +42,11 @@ def test_append_kv_gives_no_time_to_a_contender_that_writes_nothing():
         script.time_us(script.Step(1, with_rope=False), lambda tensors: list, open_target("cpu"), None)
 
 
+def test_shared_prefix_is_timed_beside_the_plain_call():
+    (row,) = run("shared_prefix", "--batch", "3", "--shared", "32", "--own", "5")["rows"]
+    assert row["name"] == "3x32+5" and row["gain"] == pytest.approx(row["plain_us"] / row["time_us"])
+
+
 def test_host_time():
     paged, dense, pytorch = run("host_time", "--repeats", "1")["rows"]
     assert min(paged["with_out_us"], dense["with_out_us"], pytorch["without_out_us"]) > 0
