@@ -10,12 +10,13 @@ from typing import Any
 from attn_tune.export.contents import bundle_programs, bundle_table
 from attn_tune.kernels.addresses import GATHERED, OFFSET_BITS
 from attn_tune.kernels.families import tiling_of
+from attn_tune.kernels.family import LONG_ROWS, ROWS_WEIGHT
 from attn_tune.kernels.programs import Attention, MergeStates, Program, Scatter
 from attn_tune.kernels.signatures.unpack import TYPE_CODES
 from attn_tune.measure.builders import Builders
 from attn_tune.problem.dtypes import item_bytes
 from attn_tune.problem.spec import Spec
-from attn_tune.runtime.table import LONG_ROWS, ROWS_WEIGHT, Table, position
+from attn_tune.runtime.table import Table, position
 from attn_tune.space.config import RUN_TIME_KNOBS
 from attn_tune.space.device import Device
 from attn_tune.store.cache import KernelCache

@@ -6,10 +6,11 @@ from typing import Any
 
 from attn_tune.export.c_text import c_array, c_braces, c_defines, c_string
 from attn_tune.kernels.families import tiling_of
+from attn_tune.kernels.family import LONG_ROWS, ROWS_WEIGHT
 from attn_tune.kernels.programs import Attention, Program, Scatter
 from attn_tune.problem.dtypes import FP8
 from attn_tune.problem.spec import ALIGNMENT_BYTES, KV_LAYOUTS, LAYOUTS, MASK_DTYPES, PAGE_LISTS, Spec
-from attn_tune.runtime.table import LONG_ROWS, ROWS_WEIGHT, position
+from attn_tune.runtime.table import position
 from attn_tune.space.config import RUN_TIME_KNOBS
 from attn_tune.space.device import Device
 from attn_tune.store.results import Result

@@ -310,3 +310,13 @@ class Cell:
     @value.setter
     def value(self, value: Expr) -> None:
         self._local[0] = value
+
+
+def last_at_most(value: Expr, count: Expr, rising: Callable[[Expr], Expr]) -> Expr:
+    """By bisection: the last index below `count` at which `rising` is at most `value`, or else 0."""
+    low, high = Cell("low", 0), Cell("high", count)
+    with repeat_while(high.value - low.value > 1):
+        middle = let("middle", (low.value + high.value) >> 1)
+        before = let("before", value < rising(middle))
+        low.value, high.value = select(before, low.value, middle), select(before, middle, high.value)
+    return low.value

@@ -15,6 +15,8 @@ from attn_tune.space.search_space import MAX_KNOB_VALUE, SearchSpace, shipped_sp
 
 MAX_PARTITIONS, MAX_PARTITIONS_OF_TILE = 32, 128
 MAX_SCRATCH_PER_UNIT, MAX_SCRATCH_FLOATS = 2**19, 2**29
+LONG_ROWS = 1024  # sequences with more rows than this want the same tiles
+ROWS_WEIGHT = 4  # in the distance between shapes: a sequence's rows decide the tile, other sizes only the partitions
 
 
 def ceil_to(value: int, multiple: int) -> int:

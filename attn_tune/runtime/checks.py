@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
+import tvm_ffi
+
 from attn_tune.errors import InputError
 from attn_tune.kernels.arguments import Arguments, TensorArgument
-from attn_tune.runtime.libraries import Tensor, dtype_name
+from attn_tune.runtime.libraries import Tensor, dtype_name, library_of
 
 Tensors = dict[str, Tensor]
 
@@ -29,11 +31,28 @@ def check_are_plain(tensors: Tensors, plain_names: Iterable[str]) -> None:
         )
 
 
+def is_tensor(value: object) -> bool:
+    return all(hasattr(value, attribute) for attribute in ("__dlpack__", "shape", "dtype"))
+
+
 def check_are_tensors(tensors: Tensors, public_names: Mapping[str, str]) -> None:
     for name, tensor in tensors.items():
-        if not all(hasattr(tensor, attribute) for attribute in ("__dlpack__", "shape", "dtype")):
+        if not is_tensor(tensor):
             name = public_names.get(name, name)
             raise InputError(f"{name} is {_described(tensor)}; it must be a tensor that speaks DLPack")
+
+
+def check_is_writable(name: str, tensor: Tensor) -> None:
+    if not library_of(type(tensor)).is_writable(tensor):
+        raise InputError(f"{name} is read-only; the call writes to it")
+
+
+def lend(name: str, tensor: Tensor) -> tvm_ffi.Tensor:
+    try:
+        return library_of(type(tensor)).lend(tensor)
+    except (RuntimeError, BufferError) as error:
+        cause = str(error).partition("\n")[0]  # PyTorch adds its C++ stack
+        raise InputError(f"{name} cannot be shared through DLPack: {cause}") from None
 
 
 def shape_of(name: str, tensor: Tensor, *forms: str) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ import tvm_ffi
 from attn_tune.errors import AttnTuneError, InputError
 from attn_tune.kernels.arguments import ALIGNED_ROWS, Arguments
 from attn_tune.kernels.programs import Program
-from attn_tune.runtime.checks import Tensors, check_arguments
+from attn_tune.runtime.checks import Tensors, check_arguments, check_is_writable, lend
 from attn_tune.runtime.indices import Reader
 from attn_tune.runtime.libraries import Tensor, library_of, stream_handle
 from attn_tune.runtime.sources import Source
@@ -170,14 +170,9 @@ class Plan:
     def _lent(self, tensors: Tensors) -> dict[str, tvm_ffi.Tensor]:
         lent = {}
         for name, tensor in tensors.items():
-            library = library_of(type(tensor))
-            if name in self._written and not library.is_writable(tensor):
-                raise InputError(f"{self._public(name)} is read-only; the call writes to it")
-            try:
-                lent[name] = library.lend(tensor)
-            except (RuntimeError, BufferError) as error:
-                cause = str(error).partition("\n")[0]  # PyTorch adds its C++ stack
-                raise InputError(f"{self._public(name)} cannot be shared through DLPack: {cause}") from None
+            if name in self._written:
+                check_is_writable(self._public(name), tensor)
+            lent[name] = lend(self._public(name), tensor)
         return lent
 
     def _mend(self, tensors: Tensors, rejection: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from attn_tune.errors import InputError
-from attn_tune.runtime.checks import Tensors
+from attn_tune.runtime.checks import Tensors, check_is_writable, is_tensor, lend
 from attn_tune.runtime.libraries import Tensor, dtype_name, library_of
 from attn_tune.runtime.options import OPTION_NAMES, Settings
 from attn_tune.runtime.sources import Source
@@ -20,7 +20,7 @@ WRITTEN = ("out", "k_pages", "v_pages")  # the attention calls know their pages 
 def plan_on_target(planner: Planner, source: Source, tensors: Tensors, settings: Settings) -> Callable[..., Any]:
     settings, lead = dict(settings), next(iter(tensors.values()), None)
     name = target_name(settings.pop("target"))
-    if not _is_tensor(lead) or source.target_for(lead).device.target == name:
+    if not is_tensor(lead) or source.target_for(lead).device.target == name:
         return planner(source, tensors, settings)
     target, host = open_target(name), open_target("llvm")
     plans: list[Callable[..., Any]] = []
@@ -28,7 +28,8 @@ def plan_on_target(planner: Planner, source: Source, tensors: Tensors, settings:
     def run(given: Tensors, stream: Any = None) -> Any:
         if stream is not None:
             raise InputError("stream was given, but a call that copies host arrays to a target waits for its result")
-        arrays = {key: _host_array(key, x, name) for key, x in given.items() if _is_tensor(x)}
+        # What is no tensor is left for the planner to refuse.
+        arrays = {key: _host_array(key, x, name) for key, x in given.items() if is_tensor(x)}
         copies = given | {key: target.upload(array) for key, array in arrays.items()}
         if not plans:
             plans.append(planner(source, dict(copies), settings))
@@ -52,22 +53,14 @@ def plan_on_target(planner: Planner, source: Source, tensors: Tensors, settings:
     return run
 
 
-def _is_tensor(value: object) -> bool:
-    """Anything else is left for the planner to refuse."""
-    return all(hasattr(value, attribute) for attribute in ("__dlpack__", "shape", "dtype"))
-
-
 def _host_array(name: str, tensor: Tensor, target: str) -> np.ndarray:
     """A view of the tensor's memory. NumPy's own from_dlpack refuses bfloat16 and FP8."""
-    library, public = library_of(type(tensor)), OPTION_NAMES.get(name, name)
-    if name in WRITTEN and not library.is_writable(tensor):
-        raise InputError(f"{public} is read-only; the call writes to it")
+    public = OPTION_NAMES.get(name, name)
+    if name in WRITTEN:
+        check_is_writable(public, tensor)
     if isinstance(tensor, np.ndarray):
         return tensor
-    try:
-        lent = library.lend(tensor)
-    except (RuntimeError, BufferError) as error:
-        raise InputError(f"{public} cannot be shared through DLPack: {str(error).splitlines()[0]}") from None
+    lent = lend(public, tensor)
     if lent.device.dlpack_device_type() not in BACKENDS["llvm"].dlpack_devices:
         raise InputError(f"{public} is on {lent.device}; to be copied to {target} it must be on the host")
     dtype = np.dtype(dtype_name(tensor))

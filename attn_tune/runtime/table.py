@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 
 from attn_tune.kernels.families import OWN, default_config, families_on, is_legal, tiling_of
-from attn_tune.kernels.family import likely_rows
+from attn_tune.kernels.family import LONG_ROWS, ROWS_WEIGHT, likely_rows
 from attn_tune.problem.dtypes import item_bytes
 from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Shape
@@ -13,8 +13,6 @@ from attn_tune.space.config import Config
 from attn_tune.space.device import Device
 from attn_tune.store.results import Result
 
-LONG_ROWS = 1024  # sequences with more rows than this want the same tiles
-ROWS_WEIGHT = 4  # in the distance: the rows of a sequence decide the tile, and other sizes only the partitions
 MOST_ROW_DOUBLINGS = 1.0  # a winner with rows further off than this is a worse guess than the default
 NEAR = 3.0  # a distance
 
@@ -103,9 +101,6 @@ class Table:
 
     def is_legal(self, spec: Spec, config: Config) -> bool:
         return is_legal(spec, self.device, config)
-
-    def is_usable(self, result: Result) -> bool:
-        return self.is_legal(result.spec, result.config)
 
     def usable(self, spec: Spec) -> list[tuple[Result, Position, int]]:
         """The results that say something about the spec, each with the number of fields in which its own differs."""

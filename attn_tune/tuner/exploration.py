@@ -2,15 +2,14 @@
 
 import importlib
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
 from typing import Protocol
 
 from attn_tune.kernels.families import is_legal
 from attn_tune.runtime.table import Table
 from attn_tune.space.config import Config
-from attn_tune.store.records import History, Trial
-from attn_tune.tuner.task import Task
+from attn_tune.store.records import History
+from attn_tune.tuner.task import Pending, Task
 
 BATCHES = (4, 16)  # a smaller one learns more from each trial, and a larger one keeps more builders busy
 MOST_TAUGHT = 1024  # trials of other workloads that the cost model starts from
@@ -23,7 +22,7 @@ class Measurer(Protocol):
     @property
     def capacity(self) -> int: ...
 
-    def measure(self, jobs: Iterable[tuple[Task, Config]]) -> list[Future[Trial | None]]:
+    def measure(self, jobs: Iterable[tuple[Task, Config]]) -> list[Pending]:
         """Adds each trial to its task before its outcome is set."""
 
 
@@ -50,7 +49,7 @@ def explore(tasks: Sequence[Task], lab: Measurer, known: Table, histories: Seque
         _finish(lab.measure([(task, config) for task in tasks for config in task.borrowed(tasks, leaders=1)]))
 
 
-def _finish(pending: Iterable[Future[Trial | None]]) -> None:
+def _finish(pending: Iterable[Pending]) -> None:
     for outcome in pending:
         outcome.result()
 

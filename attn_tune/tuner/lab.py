@@ -19,15 +19,13 @@ from attn_tune.store.records import OK, Trial
 from attn_tune.targets.binary import Binary
 from attn_tune.tuner import runner
 from attn_tune.tuner.fleet import Fleet, Station, StationLostError
-from attn_tune.tuner.task import Task
+from attn_tune.tuner.task import Pending, Task
 
 PREPARE_SECONDS = 1800
 # A trial's time limit: this, plus so many times the hardware's limit for one call.
 TRIAL_SECONDS, TRIAL_FLOORS = 20.0, 2000
 BUSY_SECONDS, BUSY_PAUSE = 120.0, 1.0  # how long another program may keep a device, and the wait between attempts
 QUEUED_PER_STATION = 8
-
-Pending = Future[Trial | None]  # None: the time ran out first
 
 
 def _lost(config: Config, error: AttnTuneError) -> Trial:

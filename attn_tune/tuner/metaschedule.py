@@ -25,7 +25,7 @@ from tvm.tirx.script import builder as T
 from attn_tune.space.config import Config
 from attn_tune.store.records import History, Trial
 from attn_tune.tuner.features import Features
-from attn_tune.tuner.task import FAMILY_PULL, Task
+from attn_tune.tuner.task import FAMILY_PULL, Pending, Task
 
 if TYPE_CHECKING:
     from attn_tune.tuner.exploration import Measurer
@@ -42,7 +42,6 @@ TARGET = tvm.target.Target("llvm")  # of the stub, which is never compiled
 _sample = tvm.get_global_func("s_tir.schedule.ScheduleSampleCategorical")  # the method converts its lists on each call
 
 Numbers = tuple[int, int]
-Pending = Future[Trial | None]
 
 
 def _stub(number: int) -> tvm.IRModule:

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from statistics import mean
 
@@ -27,6 +28,8 @@ FAMILY_PULL = 8  # a family is drawn in proportion to this power of its speed
 SCOUT_REACH = 0.5  # a build's odds of being scouted, for each doubling of a knob away from the best
 LEAST_HEADROOM = 0.05  # the hardware's limit is an estimate
 LEADERS, LEADING = 3, 1.05  # the builds that a task offers to the others of its spec, and how far from its best
+
+Pending = Future[Trial | None]  # None: the time ran out first
 
 
 def stakes_of(workloads: Sequence[Workload], peaks: Peaks) -> dict[str, float]:

@@ -25,12 +25,12 @@ from attn_tune.kernels.emit import (
     clamp,
     divide,
     divide_up,
+    last_at_most,
     let,
     loop,
     maximum,
     minimum,
     remainder,
-    repeat_while,
     select,
     stride_loop,
     when,
@@ -184,12 +184,8 @@ class Grid:
         def first_tile(sequence: Expr) -> Expr:
             return self._first_tile(sequence, queries.extent(sequence).start)
 
-        low, high = Cell("low", 0), Cell("high", queries.batch)
-        with repeat_while(high.value - low.value > 1):
-            middle = let("middle", (low.value + high.value) >> 1)
-            before = let("before", tile < first_tile(middle))
-            low.value, high.value = select(before, low.value, middle), select(before, middle, high.value)
-        return low.value, let("own", tile - first_tile(low.value))
+        owner = last_at_most(tile, queries.batch, first_tile)
+        return owner, let("own", tile - first_tile(owner))
 
     @contextmanager
     def _stretch(self, place: Place, first_tile: Expr, number: Expr) -> Iterator[Stretch]:

@@ -7,7 +7,7 @@ first's result as it stores its own.
 
 from dataclasses import dataclass
 
-from attn_tune.kernels.emit import Cell, Expr, all_of, any_of, let, minimum, negate, repeat_while, select, when
+from attn_tune.kernels.emit import Cell, Expr, all_of, any_of, last_at_most, let, minimum, negate, select, when
 from attn_tune.kernels.memory import Indices
 from attn_tune.kernels.pieces.keys import Keys
 from attn_tune.kernels.pieces.queries import Extent, Queries, checked_extent
@@ -32,14 +32,10 @@ class Prefixes:
 
     def of_sequence(self, sequence: Expr) -> Expr:
         """The length of its prefix: 0 if it is in no group."""
-        low, high = Cell("low", 0), Cell("high", self.groups)
-        with repeat_while(high.value - low.value > 1):
-            middle = let("middle", (low.value + high.value) >> 1)
-            before = let("before", sequence < self.edge(middle))
-            low.value, high.value = select(before, low.value, middle), select(before, middle, high.value)
+        group = last_at_most(sequence, self.groups, self.edge)
         length = Cell("prefix", 0)
-        with when(self.groups > 0), when(all_of(sequence >= self.edge(low.value), sequence < self.edge(low.value + 1))):
-            length.value = self.length_of(low.value)
+        with when(self.groups > 0), when(all_of(sequence >= self.edge(group), sequence < self.edge(group + 1))):
+            length.value = self.length_of(group)
         return length.value
 
 

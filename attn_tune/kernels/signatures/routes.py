@@ -30,7 +30,7 @@ from attn_tune.kernels.emit import (
     when,
 )
 from attn_tune.kernels.families import tiling_of
-from attn_tune.kernels.family import likely_rows
+from attn_tune.kernels.family import LONG_ROWS, ROWS_WEIGHT, likely_rows
 from attn_tune.kernels.memory import Memory, pointer_type
 from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.queries import Extent, Queries
@@ -41,8 +41,6 @@ from attn_tune.kernels.signatures.unpack import Unpacked
 from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Shape
 from attn_tune.space.config import RUN_TIME_KNOBS, Config
-
-LONG_ROWS, ROWS_WEIGHT = 1024, 4  # as in the look-up's table
 
 
 class Route(NamedTuple):

@@ -83,18 +83,14 @@ class Unpacked:
         self.scalars = {name: T.arg(name, tirx.Var(name, dtype)) for name, dtype in arguments.scalars.items()}
         self.sizes: dict[str, Expr] = {}
         self.memories: dict[str, Memory] = {}
-        self._device_id: Expr = None
+        self.device_id: Expr = None
         self._bits: dict[str, Expr] = {}
         self._extents: dict[str, list[Expr]] = {}
         self._indices: dict[str, Indices] = {}
         self._runs: dict[str, tuple[Expr, Expr]] = {}
         for tensor in arguments.tensors:
             self._unpack(tensor, handles[tensor.name])
-        dialect.select_device(self._device_id)
-
-    @property
-    def device_id(self) -> Expr:
-        return self._device_id
+        dialect.select_device(self.device_id)
 
     def indices(self, name: str) -> Indices:
         if name not in self._indices:
@@ -147,11 +143,11 @@ class Unpacked:
         def check(condition: Expr, message: str) -> None:
             require(any_of(negate(given), condition), f"{name} must {message}")
 
-        if self._device_id is None:
-            self._device_id = field(_Field.DEVICE_ID, "int32")
+        if self.device_id is None:
+            self.device_id = field(_Field.DEVICE_ID, "int32")
         here = all_of(
             field(_Field.DEVICE_TYPE, "int32") == self._dlpack_device,
-            field(_Field.DEVICE_ID, "int32") == self._device_id,
+            field(_Field.DEVICE_ID, "int32") == self.device_id,
         )
         check(here, "be on the kernel's kind of device, and on the same one as the other tensors")
         code, bits, rank = (

@@ -20,14 +20,13 @@ def by_clusters(access: Access, size: int) -> Access:
 
 @dataclass(frozen=True)
 class Cluster:
-    size: int
     rank: Expr  # of this block
     place: Place  # among the clusters
 
     @classmethod
     def of(cls, place: Place, size: int) -> "Cluster":
         among = replace(place, block=divide(place.block, size), blocks=divide(place.blocks, size))
-        return cls(size, let("rank", remainder(place.block, size)), among)
+        return cls(let("rank", remainder(place.block, size)), among)
 
 
 class Zigzag:
