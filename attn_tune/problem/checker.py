@@ -4,8 +4,8 @@ A sequence's output may be off by twice what a plain implementation in the same 
 the larger of the type's roundoff and 2^-15. Large calls are compared on sampled rows; every row must be finite.
 """
 
-from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,11 +20,9 @@ KEY_BUDGET, SCORE_BUDGET = 2**15, 2**20
 FEWEST_TOKENS = 8
 
 
-@dataclass(frozen=True)
-class Block:
-    """The right answer for some rows of one sequence and KV head."""
+class _Solution(NamedTuple):
+    """The right answer for some rows of one sequence and KV head, and how far off a plain implementation is."""
 
-    sequence: int
     rows: np.ndarray
     heads: slice
     out: np.ndarray
@@ -33,21 +31,41 @@ class Block:
     plain_lse_error: float
 
 
+class _Bounds:
+    """Of some rows and heads of one result. In float32, since a search compares with them in every trial."""
+
+    def __init__(self, sequence: int, solution: _Solution, expected: np.ndarray, limit: float | np.ndarray) -> None:
+        self._sequence, self._rows, self._heads = sequence, solution.rows, solution.heads
+        self._low, self._high = (expected - limit).astype(np.float32), (expected + limit).astype(np.float32)
+
+    def check(self, name: str, result: np.ndarray) -> None:
+        got = result[self._rows, self._heads].astype(np.float32, copy=False)
+        if ((got >= self._low) & (got <= self._high)).all():
+            return
+        at = np.unravel_index(_error(got, got.clip(self._low, self._high)).argmax(), got.shape)
+        index = [int(i) for i in (self._rows[at[0]], self._heads.start + at[1], *at[2:])]
+        low, high = float(self._low[at]), float(self._high[at])
+        raise WrongResultError(
+            f"{name}{index} of sequence {self._sequence} is {got[at]:.6g}; "
+            f"the reference is {(low + high) / 2:.6g}, give or take {0 if low == high else (high - low) / 2:.2g}"
+        )
+
+
 class Checker:
     """Computes the reference once, and then judges any number of results."""
 
     def __init__(self, call: Call) -> None:
-        rng = np.random.default_rng(0)
-        self._rows, self._dtype, self._used_tokens = call.q.shape[:2], call.q.dtype, call.q_starts[-1]
-        self._blocks = [self._solve(call, *pair, rng) for pair in sorted(_sample_pairs(call, rng))]
-
-    @staticmethod
-    def _solve(call: Call, sequence: int, kv_head: int, rng: np.random.Generator) -> Block:
-        tokens = _sample_tokens(call, sequence, rng)
-        out, lse = attend(call, sequence, kv_head, tokens)
-        plain_out, plain_lse = attend(call, sequence, kv_head, tokens, rounding_to(call.q.dtype))
-        errors = (_error(plain_out, out).max(), _error(plain_lse, lse).max())
-        return Block(sequence, call.q_starts[sequence] + tokens, call.query_heads(kv_head), out, lse, *errors)
+        rng, floor = np.random.default_rng(0), max(roundoff(call.q.dtype), LEAST_TOLERANCE)
+        self._rows, self._used_tokens = call.q.shape[:2], call.q_starts[-1]
+        self._bounds: list[tuple[_Bounds, _Bounds]] = []  # of out and of lse
+        for sequence, pairs in groupby(sorted(_sample_pairs(call, rng)), lambda pair: pair[0]):
+            own = [_solve(call, *pair, rng) for pair in pairs]
+            out_limit = 2 * max(x.plain_out_error for x in own) + floor * max(np.abs(x.out).max() for x in own)
+            lse_limit = 2 * max(x.plain_lse_error for x in own)
+            for x in own:
+                lse_floor = LEAST_TOLERANCE * np.abs(np.nan_to_num(x.lse, neginf=0)).clip(min=1)
+                bounds = _Bounds(sequence, x, x.out, out_limit), _Bounds(sequence, x, x.lse, lse_limit + lse_floor)
+                self._bounds.append(bounds)
 
     def check(self, out: np.ndarray, lse: np.ndarray | None = None) -> None:
         """Raises WrongResultError, naming the worst element."""
@@ -60,29 +78,18 @@ class Checker:
             raise WrongResultError(f"lse{np.argwhere(np.isnan(lse))[0].tolist()} is NaN or was not written")
         if exact(out[self._used_tokens :]).any():
             raise WrongResultError("a padding row of out is not zero")
-        floor = max(roundoff(self._dtype), LEAST_TOLERANCE)
-        for _, same_sequence in groupby(self._blocks, lambda block: block.sequence):
-            blocks = list(same_sequence)
-            out_limit = 2 * max(b.plain_out_error for b in blocks) + floor * max(np.abs(b.out).max() for b in blocks)
-            lse_limit = 2 * max(block.plain_lse_error for block in blocks)
-            for block in blocks:
-                _compare("out", block, out, block.out, out_limit)
-                if lse is not None:
-                    size = np.abs(np.nan_to_num(block.lse, neginf=0)).clip(min=1)
-                    _compare("lse", block, lse.reshape(tokens, heads), block.lse, lse_limit + LEAST_TOLERANCE * size)
+        for of_out, of_lse in self._bounds:
+            of_out.check("out", out)
+            if lse is not None:
+                of_lse.check("lse", lse.reshape(tokens, heads))
 
 
-def _compare(name: str, block: Block, result: np.ndarray, expected: np.ndarray, limit: float | np.ndarray) -> None:
-    got = result[block.rows, block.heads]
-    limits = np.broadcast_to(limit, got.shape)
-    excess = _error(got, expected) - limits
-    if not (excess <= 0).all():
-        at = np.unravel_index(excess.argmax(), excess.shape)
-        index = [int(i) for i in (block.rows[at[0]], block.heads.start + at[1], *at[2:])]
-        raise WrongResultError(
-            f"{name}{index} of sequence {block.sequence} is {float(got[at]):.6g}; "
-            f"the reference is {expected[at]:.6g}, give or take {limits[at]:.2g}"
-        )
+def _solve(call: Call, sequence: int, kv_head: int, rng: np.random.Generator) -> _Solution:
+    tokens = _sample_tokens(call, sequence, rng)
+    out, lse = attend(call, sequence, kv_head, tokens)
+    plain_out, plain_lse = attend(call, sequence, kv_head, tokens, rounding_to(call.q.dtype))
+    errors = (_error(plain_out, out).max(), _error(plain_lse, lse).max())
+    return _Solution(call.q_starts[sequence] + tokens, call.query_heads(kv_head), out, lse, *errors)
 
 
 def _error(got: np.ndarray, expected: np.ndarray) -> np.ndarray:
