@@ -9,11 +9,13 @@ from tvm import relax
 
 from attn_tune.kernels.programs import Program
 from attn_tune.kernels.signatures.routes import Route
+from attn_tune.measure.builders import fill_cache
 from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Shape
 from attn_tune.runtime.sources import Source, binary_of
 from attn_tune.space.device import Device
 from attn_tune.targets.binary import Binary
+from attn_tune.targets.compiling import symbol_of
 
 # Where no portfolio is taken whole, configs are looked up at these for the sizes that are symbolic.
 SIZES = ((1, 1024), (1, 8192), (32, 2048))  # sequences, and the keys of each
@@ -23,7 +25,7 @@ SHORT_ROWS, LONG_QUERIES = (16, 64), 1024  # of a sequence
 class Library:
     def __init__(self, source: Source, device: Device) -> None:
         self._source, self.device = source, device
-        self._binaries: dict[str, Binary] = {}
+        self._programs: dict[str, Program] = {}
 
     def routes(
         self,
@@ -46,12 +48,13 @@ class Library:
         return tuple(dict.fromkeys(routes))
 
     def function(self, program: Program) -> relax.ExternFunc:
-        if program.key not in self._binaries:
-            self._binaries[program.key] = binary_of(program, self.device)
-        return relax.ExternFunc(self._binaries[program.key].symbol)
+        self._programs[program.key] = program
+        return relax.ExternFunc(symbol_of(program, self.device))
 
     def modules(self) -> list[tvm.runtime.Module]:
-        return [self._module(binary) for binary in self._binaries.values()]
+        if len(self._programs) > 1:
+            fill_cache(self._programs.values(), self.device)
+        return [self._module(binary_of(program, self.device)) for program in self._programs.values()]
 
     def _module(self, binary: Binary) -> tvm.runtime.Module:
         with tempfile.TemporaryDirectory() as folder:
