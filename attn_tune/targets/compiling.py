@@ -23,8 +23,9 @@ def fingerprint(target: str) -> str:
     """Changes with the generators' source and the compilers' versions, and so with any kernel's code."""
     backend = importlib.import_module(BACKENDS[target].package)
     assert backend.__file__ is not None
+    root = Path(kernels.__file__).parent
     files = [
-        *Path(kernels.__file__).parent.rglob("*.py"),
+        *(file for file in root.rglob("*.py") if target == "llvm" or not _is_for_cpus(file.relative_to(root))),
         *outside_sources(),
         Path(__file__).with_name("lowering.py"),
         Path(__file__).with_name("portable.py"),
@@ -35,6 +36,10 @@ def fingerprint(target: str) -> str:
     for file in sorted(files):
         digest.update(file.read_bytes())
     return digest.hexdigest()[:16]
+
+
+def _is_for_cpus(file: Path) -> bool:
+    return "cpu" in file.with_suffix("").parts
 
 
 def is_current(target: str, measured_with: str) -> bool:
