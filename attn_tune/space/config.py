@@ -8,7 +8,12 @@ from functools import cached_property
 
 # Every family has these, and takes them as arguments of the call: one build serves all their values.
 RUN_TIME_KNOBS = ("blocks", "partitions", "partition_keys")
-MAY_BE_ZERO = ("partitions", "overlap", "ping_pong", "packed", "held_dims")
+MAY_BE_ZERO = ("partitions", "prefetch", "overlap", "ping_pong", "packed", "held_dims")
+
+
+def doublings(one: int, other: int) -> float:
+    """Between two values of a knob."""
+    return abs(math.log2(max(one, 0.5) / max(other, 0.5)))
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Config:
     def distance(self, other: "Config") -> float:
         """In doublings, over the knobs of two configs of one family."""
         pairs = zip(self.values, other.values, strict=True)
-        return sum(abs(math.log2(max(mine, 0.5) / max(theirs, 0.5))) for (_, mine), (_, theirs) in pairs)
+        return sum(doublings(mine, theirs) for (_, mine), (_, theirs) in pairs)
 
     def __str__(self) -> str:
         return " ".join([self.family, *(f"{name}={value}" for name, value in self.values)])

@@ -36,7 +36,8 @@ class Features:
         if build not in self._sizes:
             spec = self._workload.spec
             tiling = tiling_of(spec, self._device, build)
-            tiles = int((-(-self._workload.q_lens * spec.group // tiling.tile_rows)).sum()) * spec.kv_heads
+            items = int((-(-self._workload.q_lens * spec.group // tiling.item_rows)).sum()) * spec.kv_heads
+            tiles = items * (tiling.item_rows // tiling.tile_rows)
             threads, buffer_bytes = getattr(tiling, "block_threads", 1), getattr(tiling, "shared_bytes", 0)
             self._sizes[build] = _Sizes(tiling.tile_rows, max(tiles, 1), threads, tiling.resident, buffer_bytes)
         return self._sizes[build]

@@ -106,6 +106,6 @@ def test_bits_are_repeatable(place):
 
 
 @on("emulator-wgmma", "gpu-wgmma")
-@pytest.mark.parametrize(("name", "held_dims"), [("mla", 192), ("prefill", 64)])
-def test_queries_held_in_registers(place, name, held_dims):
-    place.with_knobs(held_dims=held_dims).check_workload(CASES[name])
+@pytest.mark.parametrize(("name", "held_dims"), [("mla", 128), ("prefill", 64)])
+def test_queries_held_in_registers_and_keys_prefetched(place, name, held_dims):
+    place.with_knobs(held_dims=held_dims, prefetch=1).check_workload(CASES[name])

@@ -43,6 +43,7 @@ from attn_tune.kernels.wgmma.rules import PANEL, WgmmaTiling
 from attn_tune.problem.spec import ALIGNMENT_BYTES
 
 COPY = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes{}.L2::cache_hint"
+PREFETCH = "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint"
 SWIZZLE_128_BYTES, FETCH_128_BYTES = 3, 2
 MAX_STRIDE = 2**39
 NOWHERE = -1  # a page outside the tensor: nothing is read, and zeros arrive
@@ -100,7 +101,9 @@ class StepLoader:
         self._tiling, self._dialect, self._source, self._lane = tiling, dialect, source, lane
         self._cursor, self._shared = Cursor(ring, fills=True), ring.shared
         self._edge = Cursor(rings.edge, fills=False) if ring is rings.v else None
-        self._opened, self._leads, self._rank = rings.opened, ring is rings.k, rank
+        self._opened, self._leads = rings.opened, ring is rings.k
+        self._has_run = lane < tiling.keys // tiling.run_keys
+        self._issues = all_of(self._has_run, tiling.cluster == 1 or remainder(lane, tiling.cluster) == rank)
 
     def load(self, tile: Tile, on_step: Callable[[Expr, Expr], None] | None = None) -> Expr:
         """From the tile's last step to its first. Returns their number.
@@ -109,16 +112,13 @@ class StepLoader:
         """
         tiling, lane, cursor = self._tiling, self._lane, self._cursor
         steps, first, end = tile.steps(tiling.keys)
-        copies, count = lane < tiling.keys // tiling.run_keys, let("count", end - first)
+        count = let("count", end - first)
         kv_head, policy = let("kv_head", divide(tile.kv_head, tiling.readers)), key_policy(tile, tiling.readers)
         with loop("turn", count, unroll=1) as turn:
             first_key = steps.first_key(end - 1 - turn)
-            key, used = let("key", first_key + lane * tiling.run_keys), let("used", tile.keys.length - first_key)
-            seen = let("seen", all_of(copies, tile.span.meets(key, tiling.run_keys), key < tile.keys.length))
-            (*outer, token), bad = tile.access.keys.locate(tile.sequence, tile.keys, key, tile.look_up(key, seen))
-            page = let("page", select(all_of(seen, negate(bad)), outer[0] if outer else 0, NOWHERE))
+            (token, page, bad), used = self._run(tile, first_key), let("used", tile.keys.length - first_key)
             if on_step:
-                on_step(turn == count - 1, bad is not False and self._dialect.lane_any(all_of(seen, bad)))
+                on_step(turn == count - 1, bad is not False and self._dialect.lane_any(bad))
             with when(not self._leads or turn > 0):
                 self._opened.wait()
             cursor.wait()
@@ -128,14 +128,31 @@ class StepLoader:
             with when(lane == 0):
                 ptx("mbarrier.arrive.expect_tx.shared.b64", signal, self._source.panels * tiling.keys * LINE_BYTES)
             sync_warp()
-            with when(all_of(copies, tiling.cluster == 1 or remainder(lane, tiling.cluster) == self._rank)):
+            with when(self._issues):
                 self._copy((token, kv_head, page), signal, policy)
+                with when(tiling.prefetch > 0 and turn + tiling.prefetch < count):
+                    self._prefetch(tile, steps.first_key(end - 1 - turn - tiling.prefetch), kv_head, policy)
             sync_warp()
             if self._edge:
                 with when(used < tiling.keys):
                     self._clear_after(used, self._edge)
             cursor.advance()
         return count
+
+    def _run(self, tile: Tile, first_key: Expr) -> tuple[Expr, Expr, Expr]:
+        """Where this lane's keys of a step start, as a token and a page, and whether that page is bad."""
+        length = self._tiling.run_keys
+        key = let("key", first_key + self._lane * length)
+        seen = let("seen", all_of(self._has_run, tile.span.meets(key, length), key < tile.keys.length))
+        (*outer, token), bad = tile.access.keys.locate(tile.sequence, tile.keys, key, tile.look_up(key, seen))
+        page = let("page", select(all_of(seen, negate(bad)), outer[0] if outer else 0, NOWHERE))
+        return token, page, bad is not False and all_of(seen, bad)
+
+    def _prefetch(self, tile: Tile, first_key: Expr, kv_head: Expr, policy: Expr) -> None:
+        """Where wide keys leave room for few stages, these alone would not cover the memory's latency."""
+        token, page, _ = self._run(tile, first_key)
+        for panel in range(self._source.panels):
+            ptx(PREFETCH, T.address_of(self._source.handle), panel * PANEL, token, kv_head, page, policy)
 
     def _copy(self, place: tuple[Expr, ...], signal: Expr, policy: Expr) -> None:
         """This lane's run of keys, to every block of the cluster."""

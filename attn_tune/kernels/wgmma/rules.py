@@ -29,6 +29,7 @@ class WgmmaTiling(Tiling):
     dim_groups: int
     keys: int
     stages: int
+    prefetch: int
     overlap: int
     ping_pong: int
     packed: int
@@ -63,15 +64,25 @@ class WgmmaTiling(Tiling):
     def preferred(cls, spec: Spec, shape: Shape, device: Device) -> Mapping[str, int]:
         wide, width, rows = spec.v_dim > MAX_COLUMNS, max(spec.head_dim, spec.v_dim), likely_rows(spec, shape)
         row_groups, streams = 1 if wide or rows <= GROUP_ROWS else 2, rows <= 2 * GROUP_ROWS
+        latents = wide and streams and spec.v_in_k  # long steps, of which only two fit
         return {
             "row_groups": row_groups,
             "dim_groups": 2 if wide else 1,
-            "keys": 32 if wide else 64 if streams else 128 if width <= 128 else 96 if width <= 192 else 80,
-            "stages": 4 if spec.v_in_k else 3 if width <= (128 if streams else 64) else 2,
-            "overlap": 1,
+            "keys": 32
+            if wide and not latents
+            else 64
+            if streams
+            else 128
+            if width <= 128
+            else 96
+            if width <= 192
+            else 80,
+            "stages": 2 if latents else 4 if spec.v_in_k else 3 if width <= (128 if streams else 64) else 2,
+            "prefetch": int(latents),
+            "overlap": int(not latents),
             "ping_pong": TENSOR_TURNS if row_groups > 1 else 0,
             "packed": 1,
-            "held_dims": 0,
+            "held_dims": 128 if wide and not latents else 0,
             "unit_blocks": 1,
             "cluster": 1,
             "order_megabytes": 24,
@@ -216,6 +227,7 @@ class WgmmaTiling(Tiling):
             rows >= (16 if self.packed else self.item_rows)
             and self.item_rows - GROUP_ROWS < rows
             and (self.dim_groups == 1 or self.group_dims >= 128)
+            and (self.dim_groups > 1 or not (self.prefetch or self.held_dims))
             and self.keys * width >= 6144
             and (self.groups > 1 or rows <= 8 * GROUP_ROWS)
         )
