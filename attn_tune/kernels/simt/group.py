@@ -4,10 +4,24 @@ Keys and values are read once for all of the group's rows.
 """
 
 import operator
+from collections.abc import Iterable
 from functools import reduce
 
 from attn_tune.kernels.dialects.dialect import Dialect, Floats, Place
-from attn_tune.kernels.emit import INFINITY, Cell, Expr, Local, divide, let, maximum, remainder, select, tree, when
+from attn_tune.kernels.emit import (
+    INFINITY,
+    Cell,
+    Expr,
+    Local,
+    any_of,
+    divide,
+    let,
+    maximum,
+    remainder,
+    select,
+    tree,
+    when,
+)
 from attn_tune.kernels.pieces.rope import TileRows
 from attn_tune.kernels.pieces.scores import Scorer
 from attn_tune.kernels.pieces.softmax import base_of, outgrown, raise_top
@@ -61,19 +75,22 @@ class Group:
     def _value(self, offset: Expr) -> Floats:
         return [x for column, _ in self._v_columns for x in self._reader.value(offset, column, self._tiling.vector)]
 
-    def _accumulate(self, scores: Local, values: list[Floats]) -> None:
-        for row in range(self._tiling.rows):
-            self._rescale(row, let("best", tree(maximum, scores.row(row))))
-            base = base_of(self._top[row])
-            for score, value in zip(scores.row(row), values, strict=True):
-                weight = let("weight", self._dialect.exp2(score - base))
+    def _accumulate(self, scores: Local, values: Iterable[Floats]) -> None:
+        rows = range(self._tiling.rows)
+        self._rescale([let("best", tree(maximum, scores.row(row))) for row in rows])
+        bases = [base_of(self._top[row]) for row in rows]
+        for index, value in enumerate(values):
+            for row, base in enumerate(bases):
+                weight = let("weight", self._dialect.exp2(scores[row, index] - base))
                 self._total[row] += weight
                 for column, element in enumerate(value):
                     self._sums[row, column] += weight * element
 
-    def _rescale(self, row: int, best: Expr) -> None:
-        with when(outgrown(self._top[row], best)):
-            self._top[row], factor = raise_top(self._dialect, self._top[row], best)
-            self._total[row] *= factor
-            for column in range(self._sums.shape[1]):
-                self._sums[row, column] *= factor
+    def _rescale(self, bests: list[Expr]) -> None:
+        """One branch for all the rows leaves the compiler longer runs to schedule."""
+        with when(any_of(*(outgrown(self._top[row], best) for row, best in enumerate(bests)))):
+            for row, best in enumerate(bests):
+                self._top[row], factor = raise_top(self._dialect, self._top[row], best)
+                self._total[row] *= factor
+                for column in range(self._sums.shape[1]):
+                    self._sums[row, column] *= factor

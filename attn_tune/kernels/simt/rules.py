@@ -8,6 +8,7 @@ from attn_tune.kernels.gpu_rules import UNIT_REGISTERS, GpuTiling
 from attn_tune.problem.dtypes import item_bytes
 from attn_tune.problem.spec import ALIGNMENT_BYTES, Spec
 from attn_tune.problem.workload import Shape
+from attn_tune.space.config import Config
 from attn_tune.space.device import Device
 
 MAX_THREADS, MAX_VALUE_REGISTERS, OTHER_REGISTERS = 1024, 208, 56
@@ -35,7 +36,10 @@ class SimtTiling(GpuTiling):
     @classmethod
     def preferred(cls, spec: Spec, shape: Shape, device: Device) -> Mapping[str, int]:
         if device.target in PORTABLE_TARGETS:
-            return _portable_preferred(spec, shape)
+            wanted = Config.of(cls.family, _portable_preferred(spec, shape))
+            steps = (wanted.build_knobs | {"keys": wanted.knobs["keys"] >> halvings} for halvings in range(3))
+            # Where shared memory is short, a smaller step costs less than fewer rows do.
+            return wanted.knobs | next((x for x in steps if x["keys"] and cls(spec, device, **x).fits), {})
         width = max(spec.head_dim, spec.v_dim)
         vector = min(ALIGNMENT_BYTES // item_bytes(spec.kv_dtype), 8) if spec.aligned else 1
         threads_per_row = min(max(power_of_two(width / 8), 2), device.lanes)
@@ -75,14 +79,25 @@ class SimtTiling(GpuTiling):
         return self.device.lanes > 1 and self.device.lanes % self.threads_per_row == 0
 
     @property
-    def stages_keys(self) -> bool:
-        return self.portable and self.spec.rotary_dim > 0 and self.row_groups > 1
+    def step_keys(self) -> int:
+        return self.teams * self.keys
+
+    @property
+    def staged_widths(self) -> tuple[int, ...]:
+        """On a portable target: of the keys and the values, if groups share them through shared memory."""
+        spec = self.spec
+        if not self.portable or self.row_groups == 1:
+            return ()
+        return (spec.head_dim,) if spec.v_in_k and not spec.rotary_dim else (spec.head_dim, spec.v_dim)
+
+    def held_vectors(self, width: int) -> int:
+        """Of a step's staged rows, those that one thread fetches."""
+        return -(-self.step_keys * width // (self.vector * self.threads))
 
     @property
     def shared_quads(self) -> int:
-        """On a portable target: one step's rotated keys, and afterwards a row of sums for each group."""
-        keys = self.teams * self.keys * self.spec.head_dim if self.stages_keys else 0
-        return max(keys, self.teams * self.row_groups * self.spec.v_dim) // QUAD
+        """On a portable target: one step's staged rows, and afterwards a row of sums for each group."""
+        return max(self.step_keys * sum(self.staged_widths), self.teams * self.row_groups * self.spec.v_dim) // QUAD
 
     @property
     def shared_floats(self) -> int:
@@ -112,6 +127,9 @@ class SimtTiling(GpuTiling):
     def value_registers(self) -> int:
         """Of one thread: its part of the queries, the sums, one step's keys and values, and the scores."""
         columns = (self.vectors(self.spec.head_dim) + self.vectors(self.spec.v_dim)) * self.vector
+        if self.staged_widths:
+            held = sum(map(self.held_vectors, self.staged_widths)) + self.vectors(self.spec.v_dim)
+            return self.rows * (columns + self.keys) + held * self.vector
         if self.portable:  # values are loaded once the keys have been used
             return self.rows * (columns + self.keys) + self.keys * self.vectors(self.spec.v_dim) * self.vector
         loaded = columns * max(item_bytes(self.spec.kv_dtype) / 4, 1 / self.vector) * (2 if self.spec.rotary_dim else 1)
@@ -159,16 +177,17 @@ class SimtTiling(GpuTiling):
 def _portable_preferred(spec: Spec, shape: Shape) -> Mapping[str, int]:
     """With many rows a thread takes 16 columns, so that exchanging a score costs little beside computing it."""
     width, wanted_rows = max(spec.head_dim, spec.v_dim), power_of_two(mean_rows(spec, shape))
-    threads_per_row = min(max(power_of_two(width / (16 if wanted_rows > 16 else 8)), 2), 32 if width <= 512 else 64)
-    rows = min(wanted_rows, 4)
-    row_groups = min(wanted_rows // rows, 128 // threads_per_row, 16)
+    rows, many_rows = min(wanted_rows, 4), wanted_rows > 16
+    threads_per_row = min(max(power_of_two(width / (16 if many_rows else 8)), 2), 32 if width <= 512 else 64)
+    row_groups = min(wanted_rows // rows, MAX_PORTABLE_THREADS // threads_per_row, 16)
+    team_threads = threads_per_row * row_groups
     return {
-        "threads": 64 if threads_per_row * row_groups == 64 else 128,
+        "threads": team_threads if team_threads >= 64 else 128,
         "threads_per_row": threads_per_row,
         "vector": min(ALIGNMENT_BYTES // item_bytes(spec.kv_dtype), 8),
         "rows": rows,
         "row_groups": row_groups,
-        "keys": 2 if rows * width > 32 * threads_per_row else 4,
+        "keys": 8 if many_rows and width <= 128 else 4 if many_rows or rows * width <= 32 * threads_per_row else 2,
         "blocks": 1,
         "partitions": 8,
         "partition_keys": 128,

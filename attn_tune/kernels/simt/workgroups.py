@@ -1,8 +1,10 @@
 """On WebGPU, OpenCL, ROCm and Metal: a group may be wider than a subgroup, and a later launch merges partitions.
 
-Groups with different rows read the same keys at the same time, so one load from the device's memory serves them all.
-Keys that must be rotated are rotated once, into shared memory.
+Groups with different rows share each step's keys and values through shared memory.
 """
+
+from collections.abc import Iterable
+from functools import partial
 
 from attn_tune.kernels.dialects.dialect import Floats, Launch, Place
 from attn_tune.kernels.dialects.portable import PortableDialect, Rounds
@@ -14,9 +16,7 @@ from attn_tune.kernels.emit import (
     divide,
     let,
     loop,
-    pick,
     remainder,
-    shared_out,
     stride_loop,
     when,
 )
@@ -28,8 +28,7 @@ from attn_tune.kernels.pieces.tile import Tile
 from attn_tune.kernels.simt.exchange import Exchange, LaneExchange, MemoryExchange
 from attn_tune.kernels.simt.group import Group, partial_product
 from attn_tune.kernels.simt.rules import QUAD, SimtTiling
-
-ROTATIONS_AT_ONCE = 4
+from attn_tune.kernels.simt.staging import Stage, lanes_of_quad
 
 
 def workgroup_launches(access: Access, tiling: SimtTiling, dialect: PortableDialect) -> list[Launch | Rounds]:
@@ -37,16 +36,17 @@ def workgroup_launches(access: Access, tiling: SimtTiling, dialect: PortableDial
         quads, floats = Shared("quads", tiling.shared_quads, f"float32x{QUAD}"), Shared("floats", tiling.shared_floats)
         with work() as stretch:
             group = _WorkGroup(tiling, dialect, stretch.tile, place, quads, floats)
+            if tiling.staged_widths:
+                with when(stretch.first < stretch.end):
+                    group.fetch(stretch.steps.first_key(stretch.first))
             with stride_loop("step", stretch.first, stretch.end, 1) as step:
+                if tiling.staged_widths:
+                    group.publish()
+                    group.fetch(stretch.steps.first_key(step + 1))
                 group.add_keys(let("first_key", stretch.steps.first_key(step) + group.team * tiling.keys))
             group.store(stretch)
 
-    return Grid(access, tiling, dialect, tiling.teams * tiling.keys).launches(tiling.threads, attend)
-
-
-def _lanes(quad: Expr) -> Floats:
-    quad = let("quad", quad)
-    return [pick([quad], [lane]) for lane in range(QUAD)]
+    return Grid(access, tiling, dialect, tiling.step_keys).launches(tiling.threads, attend)
 
 
 class _WorkGroup(Group):
@@ -66,6 +66,9 @@ class _WorkGroup(Group):
         rows = [self._scorer.row(self._first_row + divide(first, keys) + i) for i in range(max(each // keys, 1))]
         first_key = let("own_key", remainder(first, keys)) if each < keys else 0
         self._own = [(rows[i // keys], first_key + i % keys) for i in range(each)]  # the row and key of each score
+        starts = 0, tiling.step_keys * tiling.spec.head_dim // QUAD
+        places = zip(starts, tiling.staged_widths, strict=False)
+        self._stages = [Stage(tiling, dialect, place.thread, quads, *each) for each in places]
 
     def _column(self, column: Expr) -> Expr:
         """Left as it is, so that a load shows which part of its address is constant."""
@@ -75,18 +78,42 @@ class _WorkGroup(Group):
         vector = self._tiling.vector
         return let("row", offset >> vector.bit_length() - 1) * vector if self._tiling.spec.aligned else offset
 
+    def fetch(self, first_key: Expr) -> None:
+        """Starts to read the block's step from `first_key` on, which may be past its last."""
+
+        def read(is_key: bool, number: Expr, column: Expr) -> Floats:
+            ((key, k, v),), _ = self._tile.locate_run(first_key + number, 1)
+            if is_key:
+                return self._reader.key(key, self._row_start(k), column, self._tiling.vector)
+            return self._reader.value(self._row_start(v), column, self._tiling.vector)
+
+        for stage, is_key in zip(self._stages, (True, False), strict=False):
+            stage.fetch(partial(read, is_key))
+
+    def publish(self) -> None:
+        self._dialect.barrier()
+        for stage in self._stages:
+            stage.publish()
+        self._dialect.barrier()
+
+    def _staged(self, stage: Stage, index: int, columns: list[tuple[Expr, Expr]]) -> Floats:
+        return stage.row(self.team * self._tiling.keys + index, [column for column, _ in columns])
+
     def add_keys(self, first_key: Expr) -> None:
-        tiling = self._tiling
+        tiling, stages = self._tiling, self._stages
         found, bad = self._tile.locate_run(first_key, tiling.keys)
         self.bad.value = any_of(self.bad.value, bad)
-        if tiling.stages_keys:
-            self._stage_keys(first_key)
         parts = Local("parts", (tiling.rows, tiling.keys))
         for index, (position, k, _) in enumerate(found):
-            key = self._staged_key(index) if tiling.stages_keys else self._key(position, self._row_start(k))
+            key = self._staged(stages[0], index, self._k_columns) if stages else self._key(position, self._row_start(k))
             for row, query in enumerate(self._queries):
                 parts[row, index] = partial_product(query, key)
-        values = [self._value(self._row_start(v)) for _, _, v in found]  # they arrive while the scores are exchanged
+        # Staged values are read where they are used. Others arrive while the scores are exchanged.
+        values: Iterable[Floats] = (
+            (self._staged(stages[-1], index, self._v_columns) for index in range(tiling.keys))
+            if stages
+            else [self._value(self._row_start(v)) for _, _, v in found]
+        )
         scores = Local("scores", (tiling.rows, tiling.keys))
         for number, score in enumerate(self._exchange.share(self._score(parts.elements(), first_key))):
             scores[divmod(number, tiling.keys)] = score
@@ -100,29 +127,6 @@ class _WorkGroup(Group):
             for i, (row, key) in enumerate(self._own):
                 own[i] = scorer.masked(own[i], row, first_key + key)
         return own.elements()
-
-    def _stage_keys(self, first_key: Expr) -> None:
-        tiling, per_key = self._tiling, self._tiling.spec.head_dim // QUAD
-        workers, count = tiling.threads // tiling.teams, tiling.keys * per_key
-        if tiling.shuffles:  # else the exchange's barriers have seen to it that the last keys were read
-            self._dialect.barrier()
-        for quad in shared_out(
-            "quad", remainder(self._place.thread, workers), workers, count, count, ROTATIONS_AT_ONCE
-        ):
-            ((key, k, _),), _ = self._tile.locate_run(first_key + divide(quad, per_key), 1)
-            rotated = self._reader.key(key, k, remainder(quad, per_key) * QUAD, QUAD)
-            self._quads[self.team * count + quad] = self._dialect.vector(rotated)
-        self._dialect.barrier()
-
-    def _staged_key(self, index: int) -> Floats:
-        start = (self.team * self._tiling.keys + index) * (self._tiling.spec.head_dim // QUAD)
-        quads = range(self._tiling.vector // QUAD)
-        return [
-            x
-            for column, _ in self._k_columns
-            for i in quads
-            for x in _lanes(self._quads[start + divide(column, QUAD) + i])
-        ]
 
     def store(self, stretch: Stretch) -> None:
         """One row of each group at a time, so that joining the teams' sums takes little shared memory."""
@@ -140,7 +144,7 @@ class _WorkGroup(Group):
                 def load(team: Expr) -> State:
                     group = let("group", team * tiling.row_groups + row_group)
                     top, total = (let("weight", self._floats[2 * group + i]) for i in range(2))
-                    return State(top, total, _lanes(self._quads[group * per_row + column]))
+                    return State(top, total, lanes_of_quad(self._quads[group * per_row + column]))
 
                 row = let("row", row_group * tiling.rows + own_row)
                 with when(row < self._tile.rows):
