@@ -28,7 +28,8 @@ from attn_tune.targets.target import Target
 
 EXAMPLE = Path(__file__).parents[1] / "examples/cpp"
 CALLS, PASSES = 10, 9  # as in the example
-GPU_CASES, CPU_CASES = ("1x1on8192", "32x1on2048", "8x4on4096", "1x2048on2048"), ("4x1on1024", "1x128on128")
+# Decodes are larger than L2. What it would keep of one copy of the inputs depends on what each program did before.
+GPU_CASES, CPU_CASES = ("1x1on32768", "32x1on2048", "8x4on4096", "1x2048on2048"), ("4x1on1024", "1x128on128")
 
 
 def run(*command: object) -> str:
