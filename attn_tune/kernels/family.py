@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from attn_tune.errors import AttnTuneError, InputError
 from attn_tune.problem.spec import Spec
@@ -67,7 +67,13 @@ class Tiling(ABC):
     @classmethod
     def refusal(cls, spec: Spec, device: Device) -> str | None:
         """Why the family cannot serve this spec here, if it cannot."""
-        return next((reason for reason, holds in cls.obstacles(spec, device).items() if holds), None)
+        obstacle = next((reason for reason, holds in cls.obstacles(spec, device).items() if holds), None)
+        return obstacle or (None if cls._has_a_build(spec, device) else "none of its configs fits the device")
+
+    @classmethod
+    @cache
+    def _has_a_build(cls, spec: Spec, device: Device) -> bool:
+        return any(cls.builds(spec, device, cls.space()))
 
     @classmethod
     def obstacles(cls, spec: Spec, device: Device) -> Mapping[str, object]:
@@ -151,24 +157,32 @@ class Tiling(ABC):
         return tiling.fits and tiling.allows(config.knobs["partitions"])
 
     @classmethod
-    def configs(cls, spec: Spec, device: Device, space: SearchSpace, shape: Shape | None = None) -> Iterator[Config]:
-        """The legal configs of a space; given a shape, only those that suit it."""
-        run_time = list(space.points(list(RUN_TIME_KNOBS)))
-        for knobs in space.points([name for name in space.knobs if name not in RUN_TIME_KNOBS]):
-            tiling = cls(spec, device, **knobs)
-            if tiling.fits and (shape is None or tiling.suits(shape)):
-                yield from (Config.of(cls.family, knobs | r) for r in run_time if tiling.allows(r["partitions"]))
+    def builds(
+        cls, spec: Spec, device: Device, space: SearchSpace, near: Mapping[str, int] | None = None
+    ) -> Iterator["Build"]:
+        """The legal ones of a space; given `near`, the nearest to those knobs first."""
+        settings = list(space.points(RUN_TIME_KNOBS, near))
+        for point in space.points([name for name in space.knobs if name not in RUN_TIME_KNOBS], near):
+            if (tiling := cls(spec, device, **point)).fits:
+                allowed = set(filter(tiling.allows, space.knobs["partitions"]))
+                if own := [setting for setting in settings if setting["partitions"] in allowed]:
+                    yield Build(Config.of(cls.family, point), tiling, own)
 
     @classmethod
     def default(cls, spec: Spec, shape: Shape, device: Device) -> Config:
-        return cls._nearest_legal(spec, device, Config.of(cls.family, cls.preferred(spec, shape, device)))
+        return cls.nearest_legal(spec, device, Config.of(cls.family, cls.preferred(spec, shape, device)))
 
     @classmethod
     @cache
-    def _nearest_legal(cls, spec: Spec, device: Device, wanted: Config) -> Config:
+    def nearest_legal(cls, spec: Spec, device: Device, wanted: Config) -> Config:
         if cls.is_legal(spec, device, wanted):
             return wanted
-        nearest = min(cls.configs(spec, device, cls.space()), key=wanted.distance, default=None)
-        if nearest is None:
-            raise AttnTuneError(f"no {cls.family} config fits {spec} on {device.name}")
-        return nearest
+        for build in cls.builds(spec, device, cls.space(), wanted.knobs):
+            return Config.of(cls.family, build.config.knobs | build.settings[0])
+        raise AttnTuneError(f"no {cls.family} config fits {spec} on {device.name}")
+
+
+class Build(NamedTuple):
+    config: Config  # without the run-time knobs
+    tiling: Tiling
+    settings: list[dict[str, int]]  # the values of those that it allows

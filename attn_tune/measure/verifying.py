@@ -37,8 +37,8 @@ def standard_cases(device: Device, random_count: int, seed: int) -> list[Case]:
     for workload in (random_case(rng) for _ in range(random_count)):
         families = families_for(workload.spec, device)
         family = families[rng.integers(len(families))]
-        configs = list(family.configs(workload.spec, device, family.space()))
-        cases.append((workload, configs[rng.integers(len(configs))]))
+        knobs = {name: int(rng.choice(values)) for name, values in family.space().knobs.items()}
+        cases.append((workload, family.nearest_legal(workload.spec, device, Config.of(family.family, knobs))))
     return cases
 
 

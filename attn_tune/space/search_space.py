@@ -2,18 +2,21 @@
 
 import math
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from importlib import resources
 from itertools import product
+from operator import getitem
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from attn_tune.errors import InputError
 from attn_tune.problem.fields import one_of, record, whole
 from attn_tune.problem.files import read_document
-from attn_tune.space.config import MAY_BE_ZERO
+from attn_tune.space.config import MAY_BE_ZERO, doublings
 
 MAX_POINTS, MAX_KNOB_VALUE = 2_000_000, 2**20
 
@@ -23,9 +26,17 @@ class SearchSpace:
     family: str
     knobs: Mapping[str, tuple[int, ...]]
 
-    def points(self, names: list[str]) -> Iterator[dict[str, int]]:
-        """Every combination of the named knobs' values."""
-        return (dict(zip(names, values, strict=True)) for values in product(*(self.knobs[name] for name in names)))
+    def points(self, names: Sequence[str], near: Mapping[str, int] | None = None) -> Iterator[dict[str, int]]:
+        """Every combination of the named knobs' values; given `near`, the nearest to it first."""
+        axes = [self.knobs[name] for name in names]
+        combinations: Iterable[Iterable[int]] = product(*axes)
+        if near and names:
+            gaps = reduce(
+                np.add.outer, [np.array([doublings(x, near[name]) for x in self.knobs[name]]) for name in names]
+            )
+            order = np.argsort(gaps.round(9), axis=None, kind="stable")
+            combinations = (map(getitem, axes, np.unravel_index(number, gaps.shape)) for number in order)
+        return (dict(zip(names, values, strict=True)) for values in combinations)
 
 
 @cache

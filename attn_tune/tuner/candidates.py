@@ -4,45 +4,47 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 
 from attn_tune.kernels.families import families_for
-from attn_tune.kernels.family import Tiling
+from attn_tune.kernels.family import Build, Tiling
 from attn_tune.problem.spec import Spec
-from attn_tune.problem.workload import Workload
-from attn_tune.space.config import RUN_TIME_KNOBS, Config
+from attn_tune.problem.workload import Shape, Workload
+from attn_tune.space.config import Config
 from attn_tune.space.device import Device
 from attn_tune.space.search_space import SearchSpace
 
-Settings = list[dict[str, int]]  # values of the run-time knobs
+MORE_QUERIES = (1, 4, 16, 64, 256)
 
 
 @lru_cache(maxsize=256)
 def _legal_builds(
     family: type[Tiling], spec: Spec, device: Device, knobs: tuple[tuple[str, tuple[int, ...]], ...]
-) -> list[tuple[Config, Tiling, Settings]]:
+) -> list[Build]:
     """Found once for all the workloads of a spec."""
-    space = SearchSpace(family.family, dict(knobs))
-    settings, builds = list(space.points(list(RUN_TIME_KNOBS))), []
-    for point in space.points([name for name in space.knobs if name not in RUN_TIME_KNOBS]):
-        if (tiling := family(spec, device, **point)).fits:
-            allowed = set(filter(tiling.allows, space.knobs["partitions"]))
-            if own := [setting for setting in settings if setting["partitions"] in allowed]:
-                builds.append((Config.of(family.family, point), tiling, own))
-    return builds
+    return list(family.builds(spec, device, SearchSpace(family.family, dict(knobs))))
+
+
+def _suited(legal: list[Build], shape: Shape) -> list[Build]:
+    """A family whose tiles are all too tall for the shape races with its shortest."""
+    for times in MORE_QUERIES:
+        taller = shape._replace(queries=times * shape.queries, max_q_len=times * (shape.max_q_len or 1))
+        if suited := [build for build in legal if build.tiling.suits(taller)]:
+            return suited
+    return legal
 
 
 class Candidates:
-    """The legal configs that suit the workload. If none of a family's do, all of its legal ones."""
+    """The legal configs that suit the workload."""
 
     def __init__(self, workload: Workload, device: Device, spaces: Mapping[str, SearchSpace]) -> None:
         shape = workload.shape._replace(max_q_len=int(workload.q_lens.max()))
         self.spaces = spaces
-        self.settings: dict[Config, Settings] = {}  # of each build
+        self.settings: dict[Config, list[dict[str, int]]] = {}  # of each build: values of the run-time knobs
         self.builds: dict[str, list[Config]] = {}  # of each family
         for family in families_for(workload.spec, device):
-            if space := spaces.get(family.family):
-                legal = _legal_builds(family, workload.spec, device, tuple(space.knobs.items()))
-                if suited := [entry for entry in legal if entry[1].suits(shape)] or legal:
-                    self.settings.update((build, settings) for build, _, settings in suited)
-                    self.builds[family.family] = [build for build, _, _ in suited]
+            if (space := spaces.get(family.family)) and (
+                suited := _suited(_legal_builds(family, workload.spec, device, tuple(space.knobs.items())), shape)
+            ):
+                self.settings.update((build.config, build.settings) for build in suited)
+                self.builds[family.family] = [build.config for build in suited]
 
     def __len__(self) -> int:
         return sum(map(len, self.settings.values()))

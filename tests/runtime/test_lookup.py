@@ -160,3 +160,9 @@ def test_a_fallback_is_explained_and_logged_once(caplog):
     (warning,) = caplog.messages
     for text in (warning, chosen(single).reason):
         assert "mma cannot serve it" in text and "rotary_dim" in text
+
+
+def test_a_family_with_no_config_that_fits_leaves_the_call_to_the_next():
+    wide, small = workload((64, 64), head_dim=512, dtype="float32"), replace(GPU, shared_bytes=99 * 1024)
+    choice = Tuned(None).choose(wide.spec, wide.shape, small)
+    assert choice.family == "simt" and "none of its configs fits" in choice.reason

@@ -1,6 +1,7 @@
 """The simt family on WebGPU and OpenCL. ATTN_TUNE_TEST_PLACES=webgpu,opencl gives them all of tests/kernels."""
 
 import os
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from attn_tune.measure.cases import random_case
 from attn_tune.problem.inputs import make_inputs
 from attn_tune.problem.reference import attend_all
 from attn_tune.problem.workload import Workload
+from attn_tune.space.config import Config
 from attn_tune.targets.buffers import Dispatch
 
 EDGES = {
@@ -68,8 +70,9 @@ def test_random_case_and_config(place, seed):
     workload = random_case(np.random.default_rng(seed))
 
     def choose(spec, shape, device):
-        configs = list(SimtTiling.configs(spec, device, SimtTiling.space()))
-        return configs[np.random.default_rng(seed).integers(len(configs))]
+        rng = random.Random(seed)
+        build = rng.choice(list(SimtTiling.builds(spec, device, SimtTiling.space())))
+        return Config.of("simt", build.config.knobs | rng.choice(build.settings))
 
     replace(place, choose=choose).check_workload(workload, seed)
 

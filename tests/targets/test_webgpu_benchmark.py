@@ -16,8 +16,9 @@ BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 def test_the_baseline_is_a_point_of_the_search_space(lanes, monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     script, device = importlib.import_module("webgpu"), Device("webgpu", "any", "wgsl", 64, lanes, 2**14)
-    configs = set(SimtTiling.configs(script.workloads(1)[3].spec, device, SimtTiling.space()))
-    assert script.hand_picked(script.HAND_PICKED_PARTITIONS) in configs
+    config, space = script.hand_picked(script.HAND_PICKED_PARTITIONS), SimtTiling.space()
+    assert all(value in space.knobs[name] for name, value in config.values)
+    assert SimtTiling.is_legal(script.workloads(1)[3].spec, device, config)
 
 
 @pytest.mark.needs("webgpu")

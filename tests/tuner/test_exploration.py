@@ -13,8 +13,9 @@ import xgboost
 from runtime.examples import GPU, PEAKS, workload
 
 from attn_tune.errors import InputError
-from attn_tune.kernels.families import FAMILIES
+from attn_tune.kernels.families import FAMILIES, is_legal, tiling_of
 from attn_tune.runtime.table import Table
+from attn_tune.space.config import Config
 from attn_tune.store.database import Subject
 from attn_tune.store.records import OK, History, Trial
 from attn_tune.tuner.candidates import Candidates
@@ -72,10 +73,11 @@ def explored(*tasks, lab=None, seed=0, histories=()):
 
 
 @pytest.mark.parametrize("family", ["mma", "simt"])
-def test_the_candidates_are_the_configs_that_the_family_lists(family):
+def test_the_candidates_are_the_legal_configs_that_suit(family):
     of, rules = workload((1, 512), head_dim=256), FAMILIES[family]
     candidates = Candidates(of, GPU, {family: rules.space()})
-    listed = list(rules.configs(of.spec, GPU, rules.space(), of.shape))
+    every = (Config.of(family, point) for point in rules.space().points(list(rules.space().knobs)))
+    listed = [x for x in every if is_legal(of.spec, GPU, x) and tiling_of(of.spec, GPU, x).suits(of.shape)]
     assert list(candidates) == listed and len(candidates) == len(listed) and listed[-1] in candidates
 
 
