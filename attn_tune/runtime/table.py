@@ -72,7 +72,7 @@ def _is_exact(result: Result, spec: Spec, shape: Shape) -> bool:
     return result.spec == spec and result.shape[:3] == shape[:3]
 
 
-def _geometry(spec: Spec) -> tuple[object, ...]:
+def geometry(spec: Spec) -> tuple[object, ...]:
     """What must be equal for one spec's winner to say anything about another."""
     return (
         spec.group,
@@ -112,7 +112,7 @@ class Table:
                     sum(getattr(spec, f.name) != getattr(result.spec, f.name) for f in fields(spec)),
                 )
                 for result in self.results
-                if _geometry(result.spec) == _geometry(spec) and self.is_legal(spec, result.config)
+                if geometry(result.spec) == geometry(spec) and self.is_legal(spec, result.config)
             ]
         return self._usable[spec]
 
