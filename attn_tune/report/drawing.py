@@ -3,12 +3,13 @@
 import html
 import io
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import cycle
-from typing import Any
+from typing import Any, TypeVar
 
 import matplotlib.style
+import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
@@ -41,7 +42,16 @@ STYLE: dict[Any, Any] = {
     "legend.handletextpad": 0.4,
 }
 
+MOST_MARKS = 300  # of workloads, in one plot or one row of it
+
 Colors = dict[str, str]  # by family
+Mark = TypeVar("Mark")
+
+
+def thinned(ordered: Sequence[Mark]) -> list[Mark]:
+    """All, or else an even sample that keeps the first and the last."""
+    places = np.linspace(0, len(ordered) - 1, min(len(ordered), MOST_MARKS))
+    return [ordered[round(place)] for place in places]
 
 
 def family_colors(families: Iterable[str]) -> Colors:

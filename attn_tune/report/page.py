@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from attn_tune.report.drawing import Colors, family_colors, styled
+from attn_tune.report.drawing import MOST_MARKS, Colors, family_colors, styled
 from attn_tune.report.search_plots import knob_plot, progress_plot
 from attn_tune.report.summaries import failures, knob_effects
 from attn_tune.report.winner_plots import family_map, roofline, shares
@@ -18,7 +18,7 @@ from attn_tune.text import printable
 
 
 def render(winners: Sequence[Winner], histories: Sequence[History]) -> str:
-    families = [winner.config.family for winner in winners] + [t.config.family for x in histories for t in x.trials]
+    families = {winner.config.family for winner in winners} | {t.config.family for x in histories for t in x.trials}
     colors = family_colors(families)
     devices = dict.fromkeys([winner.device for winner in winners] + [history.device for history in histories])
     with styled():
@@ -31,7 +31,7 @@ def render(winners: Sequence[Winner], histories: Sequence[History]) -> str:
     )
     environment.filters["printable"] = printable
     template = resources.files("attn_tune.report").joinpath("page.html").read_text("utf-8")
-    return environment.from_string(template).render(sections=sections, colors=colors)
+    return environment.from_string(template).render(sections=sections, colors=colors, most_marks=MOST_MARKS)
 
 
 def _section(device: Device, winners: list[Winner], histories: list[History], colors: Colors) -> dict[str, Any]:
@@ -41,6 +41,7 @@ def _section(device: Device, winners: list[Winner], histories: list[History], co
         "device": device,
         "winners": winners,
         "outdated": {x for x in {winner.fingerprint for winner in winners} if not is_current(device.target, x)},
+        "workloads": max(len(winners), len(histories)),
         "trials": sum(len(history.trials) for history in histories),
         "gain": geometric_mean(gains) if gains else None,
         "share": median(winner.share for winner in winners) if winners else None,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from attn_tune.report.drawing import INK, Plot, label_ratios
+from attn_tune.report.drawing import INK, Plot, label_ratios, thinned
 from attn_tune.report.summaries import KnobEffects, progress
 from attn_tune.store.records import History
 from attn_tune.text import printable
@@ -22,7 +22,7 @@ def progress_plot(histories: Sequence[History]) -> str | None:
     plot = Plot(yscale="log", xlabel="trial", ylabel="best time so far / final best")
     length = max(len(curve) for _, curve in curves)
     trials = np.arange(1, length + 1)
-    for name, curve in curves:
+    for name, curve in thinned(curves):
         (line,) = plot.axes.step(trials[: len(curve)], curve.clip(max=MOST), where="post", color="#a9b6ca", lw=0.9)
         plot.tip(line, f"{name}: {len(curve)} trials, from {np.nanmax(curve):.2f}x")
     padded = np.array([np.pad(curve, (0, length - len(curve)), "edge") for _, curve in curves])
@@ -49,7 +49,8 @@ def knob_plot(effects: KnobEffects, color: str) -> str:
             row += 1
             median = float(np.median(ratios))
             axes.text(-0.01, row, str(value), ha="right", **beside)
-            axes.plot(np.minimum(ratios, MOST), [row] * len(ratios), "o", color=color, ms=4, mew=0, alpha=0.35)
+            dots = np.minimum(thinned(sorted(ratios)), MOST)
+            axes.plot(dots, [row] * len(dots), "o", color=color, ms=4, mew=0, alpha=0.35)
             (mark,) = axes.plot(min(median, MOST), row, "D", color=INK, ms=4.5, mec="white", mew=0.5)
             plot.tip(mark, f"{knob}={value}: median {median:.2f}x; workloads: {len(ratios)}")
         row += 1

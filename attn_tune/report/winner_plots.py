@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.ticker import PercentFormatter
 
 from attn_tune.problem.cost import cost_of
-from attn_tune.report.drawing import INK, MUTED, Colors, Plot, label_decades
+from attn_tune.report.drawing import INK, MUTED, Colors, Plot, label_decades, thinned
 from attn_tune.store.records import Winner
 from attn_tune.text import printable
 
@@ -17,7 +17,7 @@ Dot = tuple[Winner, float, float]
 def _draw(plot: Plot, dots: Sequence[Dot], colors: Colors) -> None:
     for family in sorted({winner.config.family for winner, _, _ in dots}):
         plot.axes.plot([], [], "o", color=colors[family], label=printable(family))
-    for winner, x, y in dots:
+    for winner, x, y in thinned(sorted(dots, key=lambda dot: dot[2])):
         family, marker = winner.config.family, "s" if winner.workload.spec.dtype == "float32" else "o"
         (mark,) = plot.axes.plot(x, y, marker, color=colors[family], ms=7.5, mec="white", mew=0.7, alpha=0.9)
         plot.tip(mark, f"{winner.workload.name}: {family}, {winner.time_us:,.1f} µs, {winner.share:.0%} of the limit")

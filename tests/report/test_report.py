@@ -101,6 +101,15 @@ def test_devices_with_little_to_draw_and_only():
     assert "matches none" in cli("report", "--only", "nothing", status=2).stderr
 
 
+def test_many_workloads_are_sampled_in_plots_and_whole_in_tables(monkeypatch):
+    monkeypatch.setattr("attn_tune.report.drawing.MOST_MARKS", 2)
+    for kv_len in (100, 200, 300):
+        plant(workload((1, kv_len), name=f"w{kv_len}"), trial(10, 32).config, GPU, "old")
+    cli("report")
+    assert {tip[:4] for tip in Page().texts["title"] if tip[0] == "w"} == {"w100", "w300"}
+    assert {"w100", "w200", "w300"} <= set(Page().texts["td"])
+
+
 def test_nothing_to_report():
     assert "does not exist" in cli("report", "--db", "missing.db", status=2).stderr
     assert "no trials" in cli("report", status=2).stderr
