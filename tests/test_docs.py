@@ -14,7 +14,7 @@ import attn_tune as at
 from attn_tune.commands import main
 from attn_tune.problem.workload import DEFAULTS, read_workloads
 from attn_tune.runtime.options import Options
-from attn_tune.store.database import migrations
+from attn_tune.store.connection import migrations
 
 ROOT = Path(__file__).parents[1]
 on_each_page = pytest.mark.parametrize(

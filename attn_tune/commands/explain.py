@@ -1,8 +1,17 @@
+from collections import defaultdict
 from pathlib import Path
 
 import click
 
-from attn_tune.commands.options import Selection, db_option, json_option, matching, selection_options, target_option
+from attn_tune.commands.options import (
+    Selection,
+    db_option,
+    json_option,
+    matching,
+    selection_options,
+    skip_pytorch,
+    target_option,
+)
 from attn_tune.commands.printing import microseconds, print_json, print_table
 
 
@@ -16,18 +25,28 @@ def explain(selection: Selection, target: str | None, db: Path | None, as_json: 
 
     With no arguments: the workloads that were tuned on this device, or else the default set.
     """
+    skip_pytorch()
     from attn_tune.runtime.dispatcher import Dispatcher
-    from attn_tune.store.database import read_histories
+    from attn_tune.store.database import read
     from attn_tune.targets import open_target
     from attn_tune.tuner.explanation import Explanation
 
     place, dispatcher = open_target(target), Dispatcher(db)
-    histories = [history for history in read_histories(db) if history.device == place.device]
-    if selection.given or not histories:
+    tuned = read(db, lambda database: database.names(place.device))
+    if selection.given or not tuned:
         workloads = selection.workloads(place.is_host)
     else:
-        workloads = matching([history.workload for history in histories], lambda x: x.name, selection.only)
-    explanations = [Explanation.of(x, dispatcher.lookup(x, target), histories) for x in workloads]
+        names = matching(tuned, str, selection.only)
+        workloads = [x.workload for x in read(db, lambda database: database.histories(place.device, names=names))]
+    choices = [dispatcher.lookup(workload, target) for workload in workloads]
+    bases = {choice.basis.spec for choice in choices if choice.basis}
+    by_spec = defaultdict(list)
+    for history in read(db, lambda database: database.histories(place.device, bases)):
+        by_spec[history.workload.spec].append(history)
+    explanations = [
+        Explanation.of(workload, choice, by_spec[choice.basis.spec] if choice.basis else [])
+        for workload, choice in zip(workloads, choices, strict=True)
+    ]
     if as_json:
         print_json([explanation.to_json() for explanation in explanations])
         return

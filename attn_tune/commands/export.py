@@ -3,7 +3,15 @@ from pathlib import Path
 
 import click
 
-from attn_tune.commands.options import PATH, Selection, db_option, json_option, matching, selection_options
+from attn_tune.commands.options import (
+    PATH,
+    Selection,
+    db_option,
+    json_option,
+    matching,
+    selection_options,
+    skip_pytorch,
+)
 from attn_tune.commands.printing import print_json
 from attn_tune.errors import InputError
 
@@ -38,6 +46,7 @@ def export(
 
     With no arguments it holds all that was tuned on the device of the latest search.
     """
+    skip_pytorch()
     from attn_tune.export.contents import split_form
     from attn_tune.export.writing import export as write
     from attn_tune.runtime.parts import workload_parts

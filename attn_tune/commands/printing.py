@@ -1,6 +1,7 @@
 """Results on standard output."""
 
 import json
+import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +12,6 @@ from attn_tune.text import printable
 if TYPE_CHECKING:
     from attn_tune.store.records import Winner
 
-UNWRAPPED = 1000  # columns, for a file or a pipe
-
 
 def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=1))
@@ -20,28 +19,31 @@ def print_json(value: Any) -> None:
 
 def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """A heading that starts with ">" is of a column of numbers. Cells are text, never markup."""
+    title, names, numeric = printable(title), [x.lstrip(">") for x in headings], [x[0] == ">" for x in headings]
+    cells = [list(map(printable, row)) for row in rows]
+    (_print_wrapped if sys.stdout.isatty() else _print_aligned)(title, names, numeric, cells)
+
+
+def _print_wrapped(title: str, names: list[str], numeric: list[bool], cells: list[list[str]]) -> None:
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
 
     columns = [
-        Column(
-            heading.lstrip(">"),
-            justify="right" if heading[0] == ">" else "left",
-            overflow="fold",
-            no_wrap=heading[0] == ">",
-        )
-        for heading in headings
+        Column(name, justify="right" if right else "left", overflow="fold", no_wrap=right)
+        for name, right in zip(names, numeric, strict=True)
     ]
     table = Table(*columns, title=Text(title), title_justify="left", title_style="bold", box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    if Console().is_terminal:
-        Console().print(table)
-        return
-    with (console := Console(width=UNWRAPPED)).capture() as captured:
-        console.print(table)
-    click.echo("\n".join(map(str.rstrip, captured.get().splitlines())))
+    for row in cells:
+        table.add_row(*map(Text, row))
+    Console().print(table)
+
+
+def _print_aligned(title: str, names: list[str], numeric: list[bool], cells: list[list[str]]) -> None:
+    """For a file or a pipe: a line for each row, however long."""
+    widths = [max(map(len, column)) for column in zip(names, *cells, strict=True)]
+    line = "  ".join(f"{{:{'>' if right else '<'}{width}}}" for right, width in zip(numeric, widths, strict=True))
+    click.echo("\n".join([title] * bool(title) + [line.format(*row).rstrip() for row in (names, *cells)]))
 
 
 def microseconds(value: float | None) -> str:

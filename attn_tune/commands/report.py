@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from attn_tune.commands.options import PATH, db_option, json_option, matching, only_option
+from attn_tune.commands.options import PATH, db_option, json_option, matching, only_option, skip_pytorch
 from attn_tune.commands.printing import print_json
 from attn_tune.errors import InputError
 
@@ -14,17 +14,16 @@ from attn_tune.errors import InputError
 @json_option
 def report(output: Path, only: tuple[str, ...], db: Path | None, as_json: bool) -> None:
     """Write one offline HTML page of plots: the roofline, the search's progress, the knobs and the failures."""
-    from attn_tune.store.database import read_histories, read_winners
+    skip_pytorch()
+    from attn_tune.store.database import Database, read
     from attn_tune.store.places import database_path
 
-    winners, histories = read_winners(db), read_histories(db)
-    if not (names := {x.workload.name for x in winners} | {x.workload.name for x in histories}):
+    if not (names := matching(read(db, Database.names), str, only)):
         raise InputError(f"{database_path(db)} has no trials to report; run attn-tune search")
-    kept = set(matching(sorted(names), str, only))
 
     from attn_tune.report.page import render
 
-    page = render([x for x in winners if x.workload.name in kept], [x for x in histories if x.workload.name in kept])
+    page = render(read(db, lambda x: x.winners(names=names)), read(db, lambda x: x.histories(names=names)))
     try:
         if output.exists() and output.samefile(database_path(db)):
             raise InputError(f"cannot write the report to {output}: it is the database")

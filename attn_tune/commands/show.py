@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from attn_tune.commands.options import db_option, json_option, matching, only_option
+from attn_tune.commands.options import db_option, json_option, matching, only_option, skip_pytorch
 from attn_tune.commands.printing import print_winners
 
 
@@ -13,6 +13,7 @@ from attn_tune.commands.printing import print_winners
 @json_option
 def show(target: str | None, only: tuple[str, ...], db: Path | None, as_json: bool) -> None:
     """List the winners, with their gain over the default and their share of the hardware's limit."""
+    skip_pytorch()
     from attn_tune.store.database import read_winners
     from attn_tune.store.places import database_path
     from attn_tune.store.records import in_listing_order

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from attn_tune.commands.options import json_option
+from attn_tune.commands.options import json_option, skip_pytorch
 from attn_tune.commands.printing import print_json, print_table
 from attn_tune.errors import TargetUnavailableError
 
@@ -12,6 +12,7 @@ from attn_tune.errors import TargetUnavailableError
 @json_option
 def targets(as_json: bool) -> None:
     """List the targets, with each one's device or what it lacks."""
+    skip_pytorch()
     from attn_tune.kernels.families import families_on
     from attn_tune.targets import BACKENDS, open_target
     from attn_tune.targets.compiling import fingerprint

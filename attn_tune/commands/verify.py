@@ -2,7 +2,15 @@ from pathlib import Path
 
 import click
 
-from attn_tune.commands.options import Selection, db_option, json_option, matching, selection_options, target_option
+from attn_tune.commands.options import (
+    Selection,
+    db_option,
+    json_option,
+    matching,
+    selection_options,
+    skip_pytorch,
+    target_option,
+)
 from attn_tune.commands.printing import print_json
 from attn_tune.errors import WrongResultError
 
@@ -28,6 +36,7 @@ def verify(selection: Selection, target: str | None, count: int, seed: int, db: 
     With no arguments: the edge cases on every family, and random workloads on random configs. With --model or
     --workloads: the kernels that those calls would run.
     """
+    skip_pytorch()
     from attn_tune.measure.rig import check_fits
     from attn_tune.measure.verifying import standard_cases
     from attn_tune.measure.verifying import verify as check

@@ -24,7 +24,8 @@ def cost_of(workload: Workload) -> Cost:
         end = (positions + 1 if spec.causal else np.maximum(positions + reach, workload.sink_tokens)).clip(0, kv_len)
         scores += count * int((end - first).sum())
         keys += count * int(end[-1] - first[0])
-    keys -= 0 if workload.window else workload.shared_prefix * max(int(np.count_nonzero(workload.q_lens)) - 1, 0)
+    readers = sum(count for count, q_len, _ in workload.batch if q_len)
+    keys -= 0 if workload.window else workload.shared_prefix * max(readers - 1, 0)
     widths = spec.head_dim + spec.v_dim
     cache_bytes = keys * spec.kv_heads * (spec.head_dim if spec.v_in_k else widths) * item_bytes(spec.kv_dtype)
     query_bytes = workload.shape.queries * spec.q_heads * widths * item_bytes(spec.dtype)

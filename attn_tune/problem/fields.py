@@ -11,14 +11,14 @@ INT32_MAX = 2**31 - 1
 
 
 def whole(name: str, value: Any, least: int, most: int = INT32_MAX) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)) or not least <= int(value) <= most:
         raise InputError(f"{name} is {value!r}; it must be a whole number from {least} to {most}")
     return int(value)
 
 
 def finite(name: str, value: Any, positive: bool = False) -> float:
     try:
-        number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+        number = float(value) if isinstance(value, (float, Real)) and not isinstance(value, bool) else math.nan
     except OverflowError:
         number = math.inf
     if not math.isfinite(number) or (positive and number <= 0):

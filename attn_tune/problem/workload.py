@@ -90,19 +90,19 @@ class Workload:
     @cached_property
     def shape(self) -> Shape:
         """As a call sees it, with arrays sized to fit."""
-        spec, batch, capacity = self.spec, len(self.q_lens), int(self.kv_lens.max())
-        if spec.paged:
-            pages = -(-self.kv_lens // spec.page_size)
-            capacity = int(pages.sum() // batch if spec.page_list == "csr" else pages.max()) * spec.page_size
-        elif spec.layout == "ragged":
-            capacity = int(self.kv_lens.sum() // batch)
-        seen = int(self.q_lens.max()) if self.has_same_q_lens else None
-        return Shape(batch, int(self.q_lens.sum()), min(capacity, self.window or capacity), seen)
+        spec, batch, longest = self.spec, sum(x.count for x in self.batch), max(x.q_len for x in self.batch)
+        pages = [(count, -(-kv_len // spec.page_size)) for count, _, kv_len in self.batch]
+        if spec.layout == "ragged" or spec.page_list == "csr":
+            capacity = sum(count * each for count, each in pages) // batch * spec.page_size
+        else:
+            capacity = max(each for _, each in pages) * spec.page_size
+        queries = sum(count * q_len for count, q_len, _ in self.batch)
+        return Shape(batch, queries, min(capacity, self.window or capacity), longest if self.has_same_q_lens else None)
 
     @property
     def has_same_q_lens(self) -> bool:
         """In a way that its call shows: with no q_indptr."""
-        return self.spec.layout == "dense" or (self.spec.paged and bool((self.q_lens == 1).all()))
+        return self.spec.layout == "dense" or (self.spec.paged and all(group.q_len == 1 for group in self.batch))
 
     def without_sharing(self) -> list["Workload"]:
         """Plain workloads that stand for the launches of this one: all queries on the prefix, then the own keys."""

@@ -15,7 +15,7 @@ from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Shape
 from attn_tune.runtime.libraries import Tensor
 from attn_tune.runtime.portfolio import Portfolio
-from attn_tune.runtime.table import Choice, Table, default_choice, refusals
+from attn_tune.runtime.table import Choice, Table, default_choice, geometry, refusals
 from attn_tune.space.config import Config
 from attn_tune.space.device import Device
 from attn_tune.store.cache import KernelCache
@@ -95,33 +95,40 @@ class Tuned(Source):
 
     def __init__(self, db: Path | None) -> None:
         self._path = database_path(db)
-        self._tables: dict[Device, Table] = {}
+        self._tables: dict[tuple[Device, object], Table] = {}
         self._portfolios: dict[tuple[Spec, Device], Portfolio] = {}
 
-    def table(self, device: Device) -> Table:
-        if (table := self._tables.get(device)) is None:
-            results = [winner.result for winner in self._read(lambda database: database.winners(device))]
-            histories = cache(lambda: self._read(lambda database: database.histories(device)))
+    def table(self, device: Device, like: Spec | None = None) -> Table:
+        """With `like`, it reads only the winners that could say something about that spec."""
+        key = device, like and geometry(like)
+        if (table := self._tables.get(key)) is None:
+            alike = self._specs_like(like) if like else None
+            results = [winner.result for winner in self._read(lambda database: database.winners(device, alike))]
+            histories = cache(lambda spec: self._read(lambda database: database.histories(device, [spec])))
 
             def times_beside(result: Result) -> dict[Config, float]:
                 """Read only for a spec with too many winners."""
-                trials = (trial for history in histories() if history.is_of(result) for trial in history.trials)
+                trials = (x for history in histories(result.spec) if history.is_of(result) for x in history.trials)
                 return {trial.config: trial.time_us for trial in trials if trial.time_us}
 
             table = Table(device, [*results, *shipped_results(device)], fingerprint(device.target), times_beside)
-            self._tables[device] = table
+            self._tables[key] = table
         return table
+
+    def _specs_like(self, spec: Spec) -> list[Spec]:
+        same_heads = self._read(lambda database: database.specs(spec.head_dim, spec.group))
+        return [other for other in same_heads if geometry(other) == geometry(spec)]
 
     def _read(self, query: Callable[["Database"], list[Record]]) -> list[Record]:
         if not self._path.exists():
             return []
-        from attn_tune.store.database import Database  # slow to import, and not needed without a database
+        from attn_tune.store.database import Database  # a bundle is served by a Python that lacks SQLite too
 
         with Database.reading(self._path) as database:
             return query(database)
 
     def portfolio(self, spec: Spec, device: Device) -> Portfolio | None:
-        if spec.batch_invariant or not (table := self.table(device)).usable(spec):
+        if spec.batch_invariant or not (table := self.table(device, spec)).usable(spec):
             return None
         if (portfolio := self._portfolios.get((spec, device))) is None:
             portfolio = self._portfolios[spec, device] = Portfolio(table, spec)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from attn_tune.problem.workload import Workload
@@ -59,7 +60,7 @@ class Winner:
     def gain(self) -> float | None:
         return self.default_us and self.default_us / self.time_us
 
-    @property
+    @cached_property
     def floor_us(self) -> float:
         return self.peaks.floor_us(self.workload)
 

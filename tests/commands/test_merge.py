@@ -5,7 +5,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from runtime.examples import CPU, DECODE, DENSE, GPU, cli, default, plant
+from runtime.examples import CPU, DECODE, DENSE, GPU, cli, default, plant, sql
 
 from attn_tune.store.database import read_winners
 
@@ -33,8 +33,7 @@ def dump(path):
 
 
 def date(path, day):
-    with closing(sqlite3.connect(path)) as connection, connection:
-        connection.execute("UPDATE trials SET created_at = ?", [f"2020-01-{day:02}T00:00:00Z"])
+    sql(path, f"UPDATE trials SET created_at = '2020-01-{day:02}T00:00:00Z'")
 
 
 def test_rows_keep_their_device_and_workload_although_the_ids_differ(own, other):
@@ -63,6 +62,21 @@ def test_the_later_winner_counts(own, other, day, winner):
     date(other, day)
     merge(other, own)
     assert [(x.device, x.config) for x in read_winners(own)] == [(CPU, winner)]
+
+
+def test_trials_that_differ_in_one_column_are_all_kept(own, other):
+    plant(DECODE, FIRST, db=other)
+    merge(other, own)
+    for change in ("error = 'late'", "noise_us = 0.5", "fingerprint = 'old'", "stage = 'search'"):
+        sql(other, f"UPDATE trials SET {change} WHERE chosen")
+        assert merge(other, own) == 1
+
+
+def test_a_trial_without_its_workload_is_named_and_nothing_is_added(own, other):
+    plant(DECODE, FIRST, db=other)
+    sql(other, "UPDATE trials SET workload_id = 9 WHERE id = 2")
+    assert "other.db: row 2 of trials" in cli("merge", other, "--db", own, status=2).stderr
+    assert not own.exists()
 
 
 @pytest.mark.parametrize("content", [None, b"not a database, but long enough to have a header" * 9])

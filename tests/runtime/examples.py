@@ -2,9 +2,11 @@
 
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 import textwrap
+from contextlib import closing
 from functools import cache
 
 import numpy as np
@@ -67,6 +69,11 @@ def plant(of: Workload, config: Config, device: Device = CPU, version: str | Non
     with Database.writing(database_path(db)) as database:
         subject = database.subject(device, PEAKS, of, version or fingerprint(device.target))
         database.add_final(subject, Trial(Config("default", ()), OK, 20.0), [Trial(config, OK, 10.0)], config)
+
+
+def sql(path, query: str) -> list[tuple]:
+    with closing(sqlite3.connect(path)) as connection, connection:
+        return connection.execute(query).fetchall()
 
 
 def python(code: str, *argv: object, **environment: object) -> str:

@@ -82,11 +82,8 @@ SELECT
         ORDER BY rival.created_at DESC, rival.id DESC LIMIT 1
     ) AS default_us,
     trials.fingerprint
-FROM (
-    SELECT id, row_number() OVER (PARTITION BY device_id, workload_id ORDER BY created_at DESC, id DESC) AS age
-    FROM trials WHERE chosen
-) AS finals
-JOIN trials ON trials.id = finals.id AND finals.age = 1
-JOIN devices ON devices.id = trials.device_id
-JOIN workloads ON workloads.id = trials.workload_id;
+FROM devices CROSS JOIN workloads CROSS JOIN trials ON trials.id = (
+    SELECT id FROM trials WHERE chosen AND device_id = devices.id AND workload_id = workloads.id
+    ORDER BY created_at DESC, id DESC LIMIT 1
+);
 COMMIT;

@@ -5,11 +5,12 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from runtime.examples import CPU, DECODE, DENSE, GPU, PEAKS, default, plant, python, workload
+from runtime.examples import CPU, DECODE, DENSE, GPU, PEAKS, default, plant, python, sql, workload
 
 import attn_tune as at
-from attn_tune.store import database as module
-from attn_tune.store.database import Database, migrations, read_winners
+from attn_tune.store import connection as module
+from attn_tune.store.connection import migrations
+from attn_tune.store.database import Database, read_winners
 from attn_tune.store.places import cache_folder, database_path
 from attn_tune.store.records import OK, Trial
 
@@ -19,11 +20,6 @@ NOBODY = 65534
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "odd name?#%41.db"
-
-
-def sql(path, query):
-    with closing(sqlite3.connect(path)) as connection, connection:
-        return connection.execute(query).fetchall()
 
 
 def test_a_new_file_gets_every_migration_and_its_folder(tmp_path):
@@ -104,6 +100,29 @@ def overwritten(path):
     path.write_bytes(path.read_bytes()[:8192].ljust(path.stat().st_size, b"\xff"))
 
 
+def test_damage_that_a_search_would_not_visit_stops_it_too(path):
+    plant(DECODE, default(DECODE), db=path)
+    ((page,),) = sql(path, "SELECT rootpage FROM sqlite_master WHERE name = 'default_finals'")
+    with path.open("r+b") as file:
+        file.seek((page - 1) * sql(path, "PRAGMA page_size")[0][0])
+        file.write(b"\xff" * 16)
+    with pytest.raises(at.InputError, match="malformed"), Database.writing(path):
+        pass
+
+
+def test_a_query_reads_only_the_rows_that_it_asks_for(path, caplog):
+    wide = workload((1, 9), name="wide", head_dim=128)
+    for case, device in ((DECODE, CPU), (DECODE, GPU), (DENSE, CPU), (wide, CPU)):
+        plant(case, default(DECODE), device, "a", path)
+    sql(path, "UPDATE workloads SET definition = 'not JSON' WHERE name = 'wide'")
+    with Database.reading(path) as database:
+        assert database.specs(64, 2) == [DECODE.spec, DENSE.spec] and database.names(GPU) == ["decode"]
+        for query in (database.winners, database.histories):
+            assert [(x.device, x.workload) for x in query(CPU, [DECODE.spec])] == [(CPU, DECODE)]
+            assert [x.workload for x in query(names=["dense"])] == [DENSE] and query(specs=[]) == []
+    assert at.Dispatcher(path).lookup(DECODE, "cpu").kind == "exact" and not caplog.messages
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
@@ -142,8 +161,8 @@ def test_a_read_only_folder_can_be_read_but_not_written():
         with tempfile.TemporaryDirectory() as folder:
             plant(DECODE, default(DECODE), db=(path := Path(folder, "results.db")))
             read_winners(path)  # imports what it needs
-            from attn_tune.store import database
-            database.migrations = lambda scripts=database.migrations(): scripts
+            from attn_tune.store import connection
+            connection.migrations = lambda scripts=connection.migrations(): scripts
             path.chmod(0o444), os.chmod(folder, 0o555)
             os.seteuid((user := os.geteuid()) or {NOBODY})  # root may write anywhere
             print(read_winners(path)[0].workload.name)

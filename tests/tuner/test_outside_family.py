@@ -30,10 +30,10 @@ def test_it_is_tuned_and_served(site):
     program = """
         import json, sys, attn_tune as at
         from attn_tune.problem.checker import Checker
-        from attn_tune.store.database import read_histories
+        from attn_tune.store.database import Database, read
         from runtime.examples import RAGGED, inputs, plant, run
         at.search(sys.argv[1], "cpu", space=sys.argv[2])
-        (history,) = read_histories(None)
+        (history,) = read(None, Database.histories)
         plant(RAGGED, next(trial.config for trial in history.trials if trial.config.family == "rowwise"))
         Checker(inputs(RAGGED)).check(run(at, inputs(RAGGED)))
         print(json.dumps([at.lookup(RAGGED, "cpu").family, [[x.config.family, x.error] for x in history.trials]]))
