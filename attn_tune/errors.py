@@ -26,7 +26,7 @@ class WrongResultError(AttnTuneError):
 
 def unknown(what: str, given: object, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, with the likeliest intended one."""
-    names = list(known)
-    likely = difflib.get_close_matches(str(given), names, n=1)
-    hint = f"did you mean {likely[0]!r}? " if likely else ""
-    return InputError(f"unknown {what} {given!r}; {hint}choose from: {', '.join(names)}")
+    names = {name.casefold(): name for name in known}
+    likely = difflib.get_close_matches(f"{given!s:.200}".casefold(), names, n=1)
+    hint = f"did you mean {names[likely[0]]!r}? " if likely else ""
+    return InputError(f"unknown {what} {given!r:.200}; {hint}choose from: {', '.join(names.values())}")

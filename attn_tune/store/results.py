@@ -10,7 +10,7 @@ from importlib import resources
 from typing import Any
 
 from attn_tune.errors import InputError
-from attn_tune.problem.fields import whole
+from attn_tune.problem.fields import finite, whole
 from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Shape
 from attn_tune.space.config import Config
@@ -78,7 +78,8 @@ def config_from_json(family: Any, knobs: Any) -> Config:
 def _result(entry: Any, origin: str) -> Result:
     shape = Shape(**{name: whole(name, size, 0, 2**63) for name, size in entry["shape"].items() if size is not None})
     config = config_from_json(entry["family"], entry["knobs"])
-    return Result(entry["name"], Spec(**entry["spec"]), shape, config, entry["time_us"], entry["fingerprint"], origin)
+    time_us = None if entry["time_us"] is None else finite("time_us", entry["time_us"], positive=True)
+    return Result(entry["name"], Spec(**entry["spec"]), shape, config, time_us, entry["fingerprint"], origin)
 
 
 @cache
