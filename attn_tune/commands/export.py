@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import click
@@ -14,6 +13,7 @@ from attn_tune.commands.options import (
 )
 from attn_tune.commands.printing import print_json
 from attn_tune.errors import InputError
+from attn_tune.problem.files import parse_json
 
 
 @click.command()
@@ -26,7 +26,7 @@ from attn_tune.errors import InputError
 @click.option(
     "--split-qkv",
     "splits",
-    type=json.loads,
+    type=parse_json,
     multiple=True,
     metavar="JSON",
     help='A further form of split_qkv, such as {"rotary_dim": 32, "logn": true}.',

@@ -12,7 +12,7 @@ INT32_MAX = 2**31 - 1
 
 def whole(name: str, value: Any, least: int, most: int = INT32_MAX) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, Integral)) or not least <= int(value) <= most:
-        raise InputError(f"{name} is {value!r}; it must be a whole number from {least} to {most}")
+        raise InputError(f"{name} is {value!r:.60}; it must be a whole number from {least} to {most}")
     return int(value)
 
 
@@ -28,7 +28,7 @@ def finite(name: str, value: Any, positive: bool = False) -> float:
 
 def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
-        raise InputError(f"{name} is {value!r}; it must be true or false")
+        raise InputError(f"{name} is {value!r:.60}; it must be true or false")
     return bool(value)
 
 
@@ -43,7 +43,8 @@ def record(what: str, value: Any, required: Collection[str], optional: Collectio
     if not isinstance(value, Mapping):
         raise InputError(f"{what} must be an object with {', '.join(required or optional)}, not {value!r:.60}")
     for key in value:
-        one_of(f"key in {what}:", key, [*required, *optional])
+        if key not in required and key not in optional:
+            raise unknown(f"key in {what}:", key, [*required, *optional])
     for key in required:
         if key not in value:
             raise InputError(f"{what} lacks {key!r}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from attn_tune.errors import InputError, unknown
-from attn_tune.problem.files import read_document
+from attn_tune.problem.files import parse_json, read_document
 from attn_tune.problem.layers import Layer, read_layers
 from attn_tune.problem.model_config import ModelConfig
 from attn_tune.problem.presets import PRESETS
@@ -38,7 +38,7 @@ def read_model(source: str) -> Model:
     if source.lower() in PRESETS:
         return Model.from_config(source.lower(), PRESETS[source.lower()])
     name, path = _locate(source)
-    return read_document(path, lambda data: Model.from_config(name, json.loads(data)))
+    return read_document(path, lambda data: Model.from_config(name, parse_json(data)))
 
 
 def _locate(source: str) -> tuple[str, Path]:

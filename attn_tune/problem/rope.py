@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,11 +29,12 @@ class Rope:
     axes: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        finite("rope base", self.base, positive=True)
-        finite("rope factor", self.factor)
-        flag("rope interleaved", self.interleaved)
+        set_field = partial(object.__setattr__, self)  # so that a base of 500000 and one of 5e5 give the same key
+        set_field("base", finite("rope base", self.base, positive=True))
+        set_field("factor", finite("rope factor", self.factor))
+        set_field("interleaved", flag("rope interleaved", self.interleaved))
         if self.rotary_dim is not None:
-            whole("rotary_dim", self.rotary_dim, 2)
+            set_field("rotary_dim", whole("rotary_dim", self.rotary_dim, 2))
         if self.frequencies is not None:
             self._set_per_pair("frequencies", [finite("a frequency", x) for x in _flat(self.frequencies)])
         if self.axes is not None:

@@ -47,22 +47,22 @@ class Spec:
     aligned: bool = True  # every row of q, k, v and out starts at a multiple of ALIGNMENT_BYTES
 
     def __post_init__(self) -> None:
-        whole("q_heads", self.q_heads, 1, MAX_HEADS)
-        whole("kv_heads", self.kv_heads, 1, MAX_HEADS)
+        self._check_whole("q_heads", 1, MAX_HEADS)
+        self._check_whole("kv_heads", 1, MAX_HEADS)
         if self.q_heads % self.kv_heads:
             raise InputError(f"q_heads is {self.q_heads}; it must be a multiple of kv_heads, {self.kv_heads}")
-        for name, width in (("head_dim", self.head_dim), ("v_dim", self.v_dim)):
-            if whole(name, width, 8, MAX_HEAD_DIM) % 8:
+        for name in ("head_dim", "v_dim"):
+            if (width := self._check_whole(name, 8, MAX_HEAD_DIM)) % 8:
                 raise InputError(f"{name} is {width}; it must be a multiple of 8")
         one_of("dtype", self.dtype, FLOATS)
         one_of("kv_dtype", self.kv_dtype, (self.dtype, FP8))
         one_of("layout", self.layout, LAYOUTS)
         one_of("kv_layout", self.kv_layout, KV_LAYOUTS)
         one_of("page_list", self.page_list, PAGE_LISTS)
-        whole("page_size", self.page_size, 1, MAX_PAGE_SIZE)
+        self._check_whole("page_size", 1, MAX_PAGE_SIZE)
         if self.mask is not None:
             one_of("mask dtype", self.mask, MASK_DTYPES)
-        if whole("rotary_dim", self.rotary_dim, 0, self.head_dim) % 2:
+        if self._check_whole("rotary_dim", 0, self.head_dim) % 2:
             raise InputError(f"rotary_dim is {self.rotary_dim}; it must be even")
         if self.fp8 and (self.head_dim | self.v_dim) % ALIGNMENT_BYTES:  # then consecutive rows cannot all be
             object.__setattr__(self, "aligned", False)
@@ -70,6 +70,11 @@ class Spec:
             one_of("prefix_part", self.prefix_part, ("shared", "own"))
         if self.v_in_k and self.v_dim > self.head_dim:
             raise InputError(f"v_dim is {self.v_dim}; as a view of K it must be at most head_dim, {self.head_dim}")
+
+    def _check_whole(self, name: str, least: int, most: int) -> int:
+        """Also makes it a Python integer, as the key needs."""
+        object.__setattr__(self, name, number := whole(name, getattr(self, name), least, most))
+        return number
 
     @property
     def group(self) -> int:

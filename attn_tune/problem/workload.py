@@ -12,9 +12,10 @@ import numpy as np
 
 from attn_tune.errors import InputError
 from attn_tune.problem.fields import finite, flag, one_of, record, whole
-from attn_tune.problem.files import read_document
+from attn_tune.problem.files import parse_json, read_document
 from attn_tune.problem.rope import Rope
 from attn_tune.problem.spec import Spec
+from attn_tune.text import printable
 
 MAX_BATCH, MAX_LENGTH, MAX_WORKLOADS = 2**20, 2**26, 10_000
 MASK_KINDS = ("boolean", "additive", "tree")
@@ -156,7 +157,8 @@ class Workload:
 
     @classmethod
     def from_json(cls, entry: Any) -> "Workload":
-        given = DEFAULTS | dict(record("a workload", entry, REQUIRED_KEYS, DEFAULTS))
+        given = dict(record("a workload", entry, REQUIRED_KEYS, DEFAULTS))
+        given |= {key: default for key, default in DEFAULTS.items() if given.get(key) is None}
         window = None if given["window"] is None else whole("window", given["window"], 1)
         sink_tokens = whole("sink_tokens", given["sink_tokens"], 0) if window else 0
         softcap = None if given["softcap"] is None else finite("softcap", given["softcap"], positive=True)
@@ -172,7 +174,7 @@ class Workload:
             head_dim=given["head_dim"],
             v_dim=given["head_dim"] if given["v_dim"] is None else given["v_dim"],
             dtype=given["dtype"],
-            kv_dtype=given["kv_dtype"] or given["dtype"],
+            kv_dtype=given["dtype"] if given["kv_dtype"] is None else given["kv_dtype"],
             layout=given["layout"],
             causal=flag("causal", given["causal"]),
             window=window is not None,
@@ -194,14 +196,19 @@ class Workload:
         shared_prefix = whole("shared_prefix", given["shared_prefix"], 0, max(room, 0))
         if shared_prefix % spec.page_size:
             raise InputError(f"shared_prefix is {shared_prefix}; it must be a multiple of page_size, {spec.page_size}")
-        name = given["name"] or "+".join(f"{count}x{q_len}on{kv_len}" for count, q_len, kv_len in batch[:3])
-        if not isinstance(name, str):
-            raise InputError(f"name is {name!r}; it must be text")
+        name = _read_name(given["name"], batch)
         return cls(name, spec, batch, scale, window, sink_tokens, softcap, mask, rope, shared_prefix, weight)
 
 
+def _read_name(name: Any, batch: tuple[Group, ...]) -> str:
+    """Control characters and lone surrogates are spelt out, so that a name is safe in a terminal and a database."""
+    if not isinstance(name, str | None):
+        raise InputError(f"name is {name!r:.60}; it must be text")
+    return printable(name or "+".join(f"{count}x{q_len}on{kv_len}" for count, q_len, kv_len in batch[:3]))
+
+
 def _read_batch(entries: Any, layout: str) -> tuple[Group, ...]:
-    if not isinstance(entries, list) or not entries:
+    if not isinstance(entries, list | tuple) or not entries:
         raise InputError(f"batch is {entries!r:.60}; it must be a list of objects with count, q_len and kv_len")
     groups = [record("a batch entry", entry, ("q_len", "kv_len"), ("count",)) for entry in entries]
     batch = tuple(
@@ -233,12 +240,12 @@ def as_workloads(values: Iterable[Workload | Mapping[str, Any]] | str | Path) ->
 
 
 def read_workloads(path: str | Path) -> list[Workload]:
-    return read_document(Path(path), lambda data: _parse_list(json.loads(data)))
+    return read_document(Path(path), lambda data: _parse_list(parse_json(data)))
 
 
 def _parse_list(entries: Any) -> list[Workload]:
     if not isinstance(entries, list) or not 0 < len(entries) <= MAX_WORKLOADS:
-        raise InputError(f"it must hold a list of 1 to {MAX_WORKLOADS} workloads")
+        raise InputError(f"it must hold a list, in square brackets, of 1 to {MAX_WORKLOADS:,} workloads")
     workloads = []
     for number, entry in enumerate(entries, 1):
         try:

@@ -3,14 +3,14 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import tvm_ffi
 
 from attn_tune.errors import InputError
 from attn_tune.kernels.arguments import Arguments
 from attn_tune.kernels.programs import Program, Scatter
-from attn_tune.problem.files import read_document
+from attn_tune.problem.files import parse_json, read_document
 from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Shape
 from attn_tune.runtime.sources import Source
@@ -39,11 +39,30 @@ def _remedy(program: Program) -> str:
     return f"; export attention with these heads and pages, and add --split-qkv '{json.dumps(form)}'"
 
 
+class Manifest(NamedTuple):
+    table: Table
+    kernels: dict[str, tuple[str, list[str]]]  # by a program's key: its symbol and its arguments
+    library: str
+    sha256: str
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Manifest":
+        document = parse_json(data)
+        device, results = parse_results(document, "the bundle")
+        with malformed_as_input_error():
+            kernels = {
+                json.dumps(kernel["program"], sort_keys=True): (symbol, kernel["arguments"])
+                for symbol, kernel in document["kernels"].items()
+            }
+            table, library = Table(device, results, document["fingerprint"]), document["library"]
+            return cls(table, kernels, Path(library["file"]).name, library["sha256"])
+
+
 class Bundle(Source):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        name, digest = read_document(folder / MANIFEST, lambda data: self._read_manifest(json.loads(data)))
-        library = folder / Path(name).name
+        self._table, self._kernels, name, digest = read_document(folder / MANIFEST, Manifest.parse)
+        library = folder / name
         if not library.is_file() or hashlib.sha256(library.read_bytes()).hexdigest() != digest:
             raise InputError(f"{library} is missing or damaged: it is not the file that {MANIFEST} describes")
         self._check((target := open_target(self._table.device.target)).device)
@@ -53,16 +72,6 @@ class Bundle(Source):
         except RuntimeError as error:
             raise InputError(f"{library} does not load on this machine: {error}") from None
         _libraries.append(self._module)
-
-    def _read_manifest(self, manifest: Any) -> tuple[str, str]:
-        device, results = parse_results(manifest, "the bundle")
-        with malformed_as_input_error():
-            self._table = Table(device, results, manifest["fingerprint"])
-            self._kernels = {
-                json.dumps(kernel["program"], sort_keys=True): (symbol, kernel["arguments"])
-                for symbol, kernel in manifest["kernels"].items()
-            }
-            return str(manifest["library"]["file"]), manifest["library"]["sha256"]
 
     def _check(self, device: Device) -> None:
         built_for = self._table.device

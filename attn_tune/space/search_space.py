@@ -4,12 +4,11 @@ import math
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from importlib import resources
 from itertools import product
 from operator import getitem
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from attn_tune.problem.fields import one_of, record, whole
 from attn_tune.problem.files import read_document
 from attn_tune.space.config import MAY_BE_ZERO, doublings
 
-MAX_POINTS, MAX_KNOB_VALUE = 2_000_000, 2**20
+MAX_SPACE_BYTES, MAX_POINTS, MAX_KNOB_VALUE = 2**16, 2_000_000, 2**20
 
 
 @dataclass(frozen=True)
@@ -50,16 +49,14 @@ def read_spaces(path: Path, known: Mapping[str, SearchSpace]) -> dict[str, Searc
     files = sorted(path.glob("*.toml")) if path.is_dir() else [path]
     if not files:
         raise InputError(f"{path} holds no .toml file")
-    spaces = [
-        read_document(file, lambda data: _parse(tomllib.loads(data.decode("utf-8-sig")), known)) for file in files
-    ]
+    spaces = [read_document(file, partial(_parse, known=known), MAX_SPACE_BYTES) for file in files]
     if len({space.family for space in spaces}) < len(spaces):
         raise InputError(f"{path} holds two spaces for one family")
     return {space.family: space for space in spaces}
 
 
-def _parse(document: Any, known: Mapping[str, SearchSpace]) -> SearchSpace:
-    record("a search space", document, ("family",), ("knobs",))
+def _parse(data: bytes, known: Mapping[str, SearchSpace]) -> SearchSpace:
+    document = record("a search space", tomllib.loads(data.decode("utf-8-sig")), ("family",), ("knobs",))
     base = known[one_of("family", document["family"], known)]
     knobs = dict(base.knobs)
     for name, given in record(f"the knobs of {base.family}", document.get("knobs", {}), (), base.knobs).items():

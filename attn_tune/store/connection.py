@@ -73,6 +73,8 @@ def _opened(path: Path, mode: str) -> Iterator[sqlite3.Connection]:
     try:
         with closing(_connect(f"{path.absolute().as_uri()}?mode={mode}")) as connection:
             yield connection
+    except UnicodeDecodeError:  # in SQLite's own message, which quotes the damaged schema
+        raise InputError(f"cannot use the database {path}: it is malformed") from None
     except sqlite3.Error as error:
         kind = InputError if getattr(error, "sqlite_errorcode", 0) & 0xFF in NOT_READABLE else AttnTuneError
         raise kind(f"cannot use the database {path}: {error}") from None

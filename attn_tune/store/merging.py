@@ -3,15 +3,14 @@
 import sqlite3
 import tempfile
 from contextlib import closing
-from dataclasses import fields
 from pathlib import Path
 
-from attn_tune.errors import InputError
-from attn_tune.space.device import Device
+from attn_tune.errors import AttnTuneError, InputError
 from attn_tune.store.connection import check_is_whole, for_reading, for_writing, transaction
+from attn_tune.store.database import DEVICE_COLUMNS
 
 # The tables that trials refer to, each after those that it refers to, with the columns that tell its rows apart.
-IDENTITIES = {"devices": [field.name for field in fields(Device)], "specs": ["definition"], "workloads": ["definition"]}
+IDENTITIES = {"devices": DEVICE_COLUMNS, "specs": ["definition"], "workloads": ["definition"]}
 
 
 def merge(source: Path, destination: Path) -> int:
@@ -19,16 +18,14 @@ def merge(source: Path, destination: Path) -> int:
     with tempfile.TemporaryDirectory() as folder:
         _copy(source, copy := Path(folder, "other.db"))
         with for_writing(destination) as own:
-            own.execute("ATTACH ? AS other", [str(copy)])
-            with transaction(own):
-                for table, identity in IDENTITIES.items():
-                    own.execute(f"{_insertion(own, table)} WHERE true ORDER BY theirs.id ON CONFLICT DO NOTHING")
-                    own.execute(f"CREATE TEMP TABLE own_{table[:-1]}_id (their_id INTEGER PRIMARY KEY, id)")
-                    own.execute(f"""
-                        INSERT INTO own_{table[:-1]}_id SELECT theirs.id, mine.id
-                        FROM other.{table} AS theirs JOIN main.{table} AS mine USING ({", ".join(identity)})
-                    """)
-                return _add_trials(own)
+            try:
+                own.execute("ATTACH ? AS other", [str(copy)])
+                with transaction(own):
+                    for table in IDENTITIES:
+                        _add_referred(own, table)
+                    return _add_trials(own)
+            except sqlite3.Error as error:  # it may be of either file
+                raise AttnTuneError(f"cannot merge {source} into {destination}: {error}") from None
 
 
 def _copy(source: Path, copy: Path) -> None:
@@ -37,10 +34,13 @@ def _copy(source: Path, copy: Path) -> None:
         check_is_whole(other, source)
         if orphan := other.execute("PRAGMA foreign_key_check").fetchone():
             raise InputError(f"{source}: row {orphan['rowid']} of {orphan['table']} refers to no {orphan['parent']}")
-        with closing(sqlite3.connect(copy)) as connection:
-            connection.execute("PRAGMA synchronous = OFF")
-            other.backup(connection)
-            connection.execute("CREATE INDEX trials_by_outcome ON trials (workload_id, time_us, knobs)")
+        try:
+            with closing(sqlite3.connect(copy)) as connection:
+                connection.execute("PRAGMA synchronous = OFF")
+                other.backup(connection)
+                connection.execute("CREATE INDEX trials_by_outcome ON trials (workload_id, time_us, knobs)")
+        except sqlite3.Error as error:
+            raise AttnTuneError(f"cannot copy {source} to {copy}: {error}") from None
 
 
 def _values(own: sqlite3.Connection, table: str) -> dict[str, str]:
@@ -57,6 +57,16 @@ def _insertion(own: sqlite3.Connection, table: str) -> str:
     return (
         f"INSERT INTO main.{table} ({', '.join(values)}) SELECT {', '.join(values.values())} FROM other.{table} theirs"
     )
+
+
+def _add_referred(own: sqlite3.Connection, table: str) -> None:
+    """Also makes the table that gives our id for each of theirs."""
+    own.execute(f"{_insertion(own, table)} WHERE true ORDER BY theirs.id ON CONFLICT DO NOTHING")
+    own.execute(f"CREATE TEMP TABLE own_{table[:-1]}_id (their_id INTEGER PRIMARY KEY, id)")
+    own.execute(f"""
+        INSERT INTO own_{table[:-1]}_id SELECT theirs.id, mine.id
+        FROM other.{table} theirs JOIN main.{table} mine USING ({", ".join(IDENTITIES[table])})
+    """)
 
 
 def _add_trials(own: sqlite3.Connection) -> int:

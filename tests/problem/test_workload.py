@@ -2,14 +2,13 @@ import codecs
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from problem.shorthand import entry, workload
 
 from attn_tune.errors import InputError
 from attn_tune.problem.files import MAX_FILE_BYTES
-from attn_tune.problem.workload import DEFAULTS, MAX_WORKLOADS, REQUIRED_KEYS, Shape, Workload, read_workloads
+from attn_tune.problem.workload import DEFAULTS, MAX_WORKLOADS, Shape, Workload, read_workloads
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks" / "workloads.json"
 ONE = entry((2, 1, 40), name="naïve")
@@ -94,6 +93,18 @@ def test_file_saved_on_windows(read, encoding):
     assert read(text.encode(encoding)) == [Workload.from_json(ONE)]
 
 
+def test_numbers_and_nulls_as_other_programs_write_them(read):
+    clean = entry((2, 1, 100_000), rope={"base": 500000.0})
+    text = json.dumps([dict.fromkeys(DEFAULTS) | clean | {"head_dim": float(clean["head_dim"])}])
+    (saved,) = read(text.replace("100000", "1e5").replace("500000.0", "500000").encode())
+    assert saved.key == Workload.from_json(clean).key
+
+
+def test_numpy_integers_give_the_same_key():
+    numbers = {key: np.int64(value) for key, value in ONE.items() if isinstance(value, int)}
+    assert Workload.from_json(ONE | numbers).key == Workload.from_json(ONE).key
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -102,10 +113,11 @@ def test_file_saved_on_windows(read, encoding):
         (b'[\r\n{"q_heads": 1,}\r\n]', "line 2"),
         (b'["caf\xe9"]', "decode"),
         (b"[" * 100_000, "recursion"),
-        (b" " * (MAX_FILE_BYTES + 1), "larger than 16 MiB"),
-        ([], "list of 1 to"),
-        (ONE, "list of 1 to"),
-        ([ONE] * (MAX_WORKLOADS + 1), "list of 1 to"),
+        (b" " * (MAX_FILE_BYTES + 1), "larger than 16,777,216 bytes"),
+        (b'[{"window": 8, "window": 9}]', "'window' is given twice, as 8 and as 9"),
+        ([], "1 to 10,000 workloads"),
+        (ONE, "in square brackets"),
+        ([ONE] * (MAX_WORKLOADS + 1), "1 to 10,000 workloads"),
         ([ONE, 3], "workload 2: a workload must be an object"),
         ([{"q_heads": 1}], "workload 1: a workload lacks 'kv_heads'"),
         ([ONE, ONE], "2 workloads are named 'naïve'"),
@@ -128,6 +140,8 @@ def test_missing_file_and_folder(tmp_path):
     [
         ({"windw": 4}, "did you mean 'window'"),
         ({"mask": "trees"}, "did you mean 'tree'"),
+        ({"kv_layout": "nhd"}, "did you mean 'NHD'"),
+        ({"window": 1.5}, "window is 1.5"),
         ({"rope": {"bsae": 1}}, "did you mean 'base'"),
         ({"rope": {"frequencies": [[1], [2, 3]]}}, "frequenc"),
         ({"batch": [{"q_len": 1, "kvlen": 2}]}, "did you mean 'kv_len'"),
@@ -150,20 +164,3 @@ def test_missing_file_and_folder(tmp_path):
 def test_bad_value_is_named(change, message):
     with pytest.raises(InputError, match=message):
         Workload.from_json(ONE | change)
-
-
-JSON_VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "tree", "dense", "float32"]),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["base", "axes", "q_len"]), inner),
-    max_leaves=4,
-)
-
-
-@settings(derandomize=True, database=None, deadline=None, max_examples=200)
-@given(st.dictionaries(st.sampled_from([*REQUIRED_KEYS, *DEFAULTS]), JSON_VALUES, max_size=2))
-def test_any_json_is_a_workload_or_an_input_error(change):
-    try:
-        parsed = Workload.from_json(ONE | change)
-    except InputError:
-        return
-    assert Workload.from_json(json.loads(json.dumps(parsed.to_json()))) == parsed

@@ -33,6 +33,7 @@ def test_a_folder_has_one_file_for_each_family(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        pytest.param("#" * 70_000, "larger than 65,536 bytes", id="large"),
         ("family = ", "Invalid value"),
         ("[knobs]", "lacks 'family'"),
         ('family = "mmma"', "did you mean 'mma'"),
