@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from attn_tune.kernels.dialects.dialect import Dialect
-from attn_tune.kernels.emit import INFINITY, Cell, Expr, guarded, let, negate, when
+from attn_tune.kernels.emit import INFINITY, Cell, Expr, divide, guarded, let, negate, when
 from attn_tune.kernels.memory import Indices, Memory, Table
 from attn_tune.kernels.pieces.keys import Keys
 from attn_tune.kernels.pieces.queries import Queries
@@ -104,3 +104,8 @@ class Access:
     rotation: Rotation | None = None
     k_scale: CacheScale = CacheScale()
     v_scale: CacheScale = CacheScale()
+    joined_heads: Expr = 1  # KV heads that a CPU's thread takes together, and that the schedule counts as one
+
+    @property
+    def dealt_heads(self) -> Expr:
+        return divide(self.spec.kv_heads, self.joined_heads)

@@ -87,7 +87,7 @@ class Survey:
 
     @classmethod
     def take(cls, access: Access, dialect: Dialect, tile_rows: int, lane: Expr) -> "Survey":
-        queries, lanes, heads = access.queries, dialect.lanes, access.spec.kv_heads
+        queries, lanes, heads = access.queries, dialect.lanes, access.dealt_heads
         work, broken = Cell("work", 0, "int64"), Cell("broken", False)
         longest, most_tiles, tiles = Cell("longest", 0), Cell("most_tiles", 0), Cell("tiles", 0)
 
@@ -105,7 +105,7 @@ class Survey:
         with stride_loop("first", lanes, queries.batch, READS_AT_ONCE * lanes) as first:
             add(*(first + lane + i * lanes for i in range(READS_AT_ONCE)))
         low, high = (dialect.lane_sum(cast(x, "int32")) for x in (work.value & 2**LOW_BITS - 1, work.value >> LOW_BITS))
-        total = let("work", maximum(_real(high) * 2.0**LOW_BITS + _real(low), 1.0) * float(heads))
+        total = let("work", maximum(_real(high) * 2.0**LOW_BITS + _real(low), 1.0) * _real(heads))
         most_keys = dialect.lane_max(longest.value)
         if not queries.listed and access.served_q_lens is None:
             each = let("tiles_each", divide_up(queries.each * access.spec.group, tile_rows))

@@ -47,7 +47,7 @@ def block_count(access: Access, tiling: Tiling) -> Expr:
     tiles = queries.batch * divide_up(queries.each * spec.group, tiling.item_rows)
     if queries.listed:
         tiles = select(queries.ragged, divide(queries.tokens * spec.group, tiling.item_rows) + queries.batch, tiles)
-    items = cast(tiles * spec.kv_heads, "int64")
+    items = cast(tiles * access.dealt_heads, "int64")
     per_unit: Expr = tiling.resident
     if access.split:
         few = all_of(
@@ -126,7 +126,7 @@ class Schedule:
             going.value = all_of(found.exists.value, any_of(self.more, self.in_stripe))
 
     def _compute(self, item: Expr, found: Found) -> None:
-        survey, partitions, heads = self._survey, self._division.even_partitions, self._access.spec.kv_heads
+        survey, partitions, heads = self._survey, self._division.even_partitions, self._access.dealt_heads
         found.items.value = survey.tiles * partitions
         found.exists.value, self._more.value = item < found.items.value, found.items.value > self._place.blocks
         tile = quotient(item, partitions)
@@ -145,7 +145,7 @@ class Schedule:
         spec, tiles = self._access.spec, self._survey.most_tiles
         if is_constant(tiles):  # a decode's tiles are equally long, and neighbours share their reads best
             return divide(turn, tiles), remainder(turn, tiles)
-        heads = let("heads", self._access.queries.batch * spec.kv_heads)
+        heads = let("heads", self._access.queries.batch * self._access.dealt_heads)
         key_share = (spec.head_dim + spec.v_dim) * item_bytes(spec.kv_dtype) / self._cached_bytes
         loads = cast(self._survey.longest, "float32") * cast(heads, "float32") * key_share
         together = let("together", quotient(heads - 1, let("groups", clamp(cast(loads + 0.5, "int32"), 1, heads))) + 1)
@@ -155,7 +155,7 @@ class Schedule:
         return let("head", first + within - tile * count), tile
 
     def _tile(self, found: Found) -> Tile:
-        index, number, kv_heads = let("sequence", found.sequence.value), found.number.value, self._access.spec.kv_heads
+        index, number, kv_heads = let("sequence", found.sequence.value), found.number.value, self._access.dealt_heads
         sequence = Sequence.read(self._access, self._tile_rows, index)
         whole = is_constant(sequence.tiles) and sequence.tiles == 1
         first_row = 0 if whole else let("first_row", (sequence.tiles - 1 - divide(number, kv_heads)) * self._tile_rows)

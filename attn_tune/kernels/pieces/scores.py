@@ -16,6 +16,7 @@ from attn_tune.kernels.emit import (
     maximum,
     negate,
     select,
+    spread,
     when,
 )
 from attn_tune.kernels.pieces.span import Span, span_of
@@ -75,7 +76,15 @@ class Scorer:
         under_mask = mask is not None and (mask.lens is None or key + count > self._tile.first_masked_key)
         return any_of(under_mask, negate(seen_by_all.has(key, count)))
 
-    def masked(self, score: Expr, row: ScoredRow, key: Expr, in_span: Expr = None) -> Expr:
+    def masks_together(self, row: ScoredRow, key: Expr, count: int) -> Expr:
+        """Whether `masked` can take a vector of `count` scores from `key` on, with one load from the mask."""
+        mask = self._access.mask
+        if mask is None or mask.sees:
+            return False
+        covered = mask.lens is None or key >= self._tile.first_masked_key
+        return all_of(mask.values.strides[-1] == 1, covered, row.span.has(key, count))
+
+    def masked(self, score: Expr, row: ScoredRow, key: Expr, in_span: Expr = None, count: int = 1) -> Expr:
         tile, mask, visible = self._tile, self._access.mask, row.span.has(key) if in_span is None else in_span
         if mask is None:
             return select(visible, score, -INFINITY)
@@ -84,15 +93,15 @@ class Scorer:
             covered, index = True, (tile.sequence, row.row.head, row.row.token, tile.keys.start + key)
         else:
             covered, index = key >= tile.first_masked_key, (row.row.index[0], key - tile.first_masked_key)
-        bias = Cell("bias", select(visible, 0.0, -INFINITY))
+        bias = Cell("bias", spread(select(visible, 0.0, -INFINITY), count))
         with when(all_of(visible, covered)):
             if mask.sees:
                 own_key = row.row.position - tile.first_masked_key
                 bias.value = select(mask.sees(tile.sequence, own_key, index[-1]), 0.0, -INFINITY)
             elif mask.values.dtype == "bool":
-                bias.value = select(mask.values.load(mask.values.offset(*index)) != 0, 0.0, -INFINITY)
+                bias.value = select(mask.values.load(mask.values.offset(*index), count) != 0, 0.0, -INFINITY)
             else:  # a type's lowest number, the usual stand-in for -inf, must not overflow into the real thing
-                (value,) = self._dialect.load_floats(mask.values, mask.values.offset(*index), 1)
+                (value,) = self._dialect.load_floats(mask.values, mask.values.offset(*index), count)
                 bias.value = select(
                     value == -INFINITY, value, select(value < 0.0, maximum(value * LOG2_E, LOWEST_BIAS), value * LOG2_E)
                 )

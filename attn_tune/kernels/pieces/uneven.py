@@ -70,7 +70,7 @@ class Uneven:
         spec, batch, index = self._access.spec, self._access.queries.batch, let("index", first + self._lane)
         sequence = Sequence.read(self._access, self._tile_rows, let("index", minimum(index, batch - 1)))
         partitions = self._division.partitions(sequence)
-        items = let("items", select(index < batch, sequence.tiles * spec.kv_heads * partitions, 0))
+        items = let("items", select(index < batch, sequence.tiles * self._access.dealt_heads * partitions, 0))
         by_keys = sum(cast(sequence.tile_keys < keys * partitions, "int32") for keys in RANK_KEYS)
         many_rows = all_of(self._sorts, sequence.queries.length >= -(-MANY_ROWS // spec.group))
         return let("rank", select(many_rows, by_keys, LIGHT)), items, partitions
