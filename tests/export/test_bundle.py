@@ -5,11 +5,12 @@ import shutil
 
 import numpy as np
 import pytest
-from runtime.examples import DECODE, DENSE, cli, default, inputs, plant, python, run, workload, workload_file
+from runtime.examples import CPU, DECODE, DENSE, cli, default, inputs, plant, python, run, workload, workload_file
 
 import attn_tune as at
 from attn_tune.problem.checker import Checker
 from attn_tune.store.results import parse_results
+from attn_tune.targets.llvm.device import CpuTarget
 
 
 def edit_manifest(bundle, change):
@@ -129,6 +130,14 @@ def test_the_manifest_gives_each_rows_kernel(bundle):
 def not_a_library(bundle):
     library_of(bundle).write_bytes(b"junk")
     edit_manifest(bundle, lambda manifest: manifest["library"].update(sha256=hashlib.sha256(b"junk").hexdigest()))
+
+
+@pytest.mark.skipif(CPU.arch not in ("x86-64-v3", "x86-64-v4"), reason="needs a processor with AVX2")
+def test_a_processor_that_lacks_the_instructions_refuses_the_bundle(exported, monkeypatch):
+    monkeypatch.setattr("attn_tune.targets.llvm.device.__cpu_features__", {"SSE2": True})
+    monkeypatch.setattr("attn_tune.runtime.bundle.open_target", lambda name: CpuTarget())
+    with pytest.raises(at.AttnTuneError, match=rf"\({CPU.arch}\), and does not run on .*\(x86-64\)"):
+        at.load(exported)
 
 
 def other_arguments(manifest):

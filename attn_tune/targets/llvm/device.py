@@ -1,12 +1,10 @@
 """The host's processor and memory."""
 
 import ctypes
-import os
 import platform
 import threading
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,8 @@ import tvm_ffi
 from numpy._core._multiarray_umath import __cpu_features__
 
 from attn_tune.space.device import Device, Peaks
-from attn_tune.targets.binary import cpu_threads, load_runtime_library
+from attn_tune.targets.binary import cpu_threads
+from attn_tune.targets.llvm.threads import prepare_threads
 from attn_tune.targets.target import Replay, Scratch, Target, bytes_of
 
 # LLVM's processor levels, best first: what NumPy must have found on the processor, and the float32 lanes.
@@ -24,7 +23,6 @@ X86_LEVELS = {
     "x86-64-v3": (("AVX2", "FMA3", "F16C"), 8),
     "x86-64": (("SSE2",), 4),
 }
-SET_MAX_CONCURRENCY = "_ZN3tvm7runtime9threading17SetMaxConcurrencyEi"  # of the calling thread; 1 bypasses the pool
 
 
 def open_device(index: int) -> Target:
@@ -48,10 +46,9 @@ class CpuTarget(Target):
     is_host = True
 
     def __init__(self) -> None:
-        # A forked child has the thread pool without its threads, and would wait for them for ever.
-        os.register_at_fork(after_in_child=partial(load_runtime_library()[SET_MAX_CONCURRENCY], 1))
+        prepare_threads()
         levels = ((arch, lanes) for arch, (needs, lanes) in X86_LEVELS.items() if all(map(__cpu_features__.get, needs)))
-        arch, lanes = next(levels, ("generic", 4))
+        arch, lanes = next(levels, (platform.machine(), 4))
         self.device = Device("llvm", _processor_name(), arch, cpu_threads(), lanes)
         self.ffi_device = tvm_ffi.device("cpu")
         self._of_thread = threading.local()
