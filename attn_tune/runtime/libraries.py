@@ -10,6 +10,7 @@ import numpy as np
 import tvm_ffi
 
 from attn_tune.errors import InputError
+from attn_tune.targets.llvm.threads import borrow_threads
 from attn_tune.targets.target import Target
 
 Tensor = Any  # of any library that speaks DLPack
@@ -70,6 +71,7 @@ class NumPy(Library):
 class PyTorch(Library):
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
+        borrow_threads(self._torch._C.__file__)
 
     def place(self, tensor: Tensor) -> Hashable:
         return tensor.device

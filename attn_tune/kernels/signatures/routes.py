@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple
 
-from tvm.tirx.script import builder as T
-
+from attn_tune.kernels.dialects.cpu import word_on_stack
 from attn_tune.kernels.dialects.dialect import Dialect
 from attn_tune.kernels.emit import (
     INFINITY,
@@ -23,7 +22,6 @@ from attn_tune.kernels.emit import (
     let,
     maximum,
     minimum,
-    reinterpret,
     remainder,
     require,
     select,
@@ -31,7 +29,7 @@ from attn_tune.kernels.emit import (
 )
 from attn_tune.kernels.families import tiling_of
 from attn_tune.kernels.family import LONG_ROWS, ROWS_WEIGHT, likely_rows
-from attn_tune.kernels.memory import Memory, pointer_type
+from attn_tune.kernels.memory import Memory
 from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.queries import Extent, Queries
 from attn_tune.kernels.signatures.function import launches_of, reporting_faults
@@ -77,7 +75,7 @@ def emit_routes(
     tilings = [tiling_of(route.spec(access.spec), dialect.device, route.config) for route in routes]
     sizes = [t.scratch_size(r.config.knobs["partitions"], 0, False) for t, r in zip(tilings, routes, strict=True)]
     floats, words = map(max, zip(*sizes, strict=True))
-    with when(queries.tokens > 0), reporting_faults(dialect, _word_on_stack()) as fault:
+    with when(queries.tokens > 0), reporting_faults(dialect, word_on_stack()) as fault:
         with own_memory(dialect, given.device_id, turns, floats, words) as own:
             chosen = _nearest(routes, access, keys_each)
             given.scalars["units"] = access.units
@@ -94,10 +92,6 @@ def emit_routes(
                     split = split_of(tiling, given, own_queries)
                     ready = replace(access, spec=tiling.spec, queries=own_queries, split=split)
                     dialect.launch(launches_of(tiling, ready, dialect))
-
-
-def _word_on_stack() -> Memory:
-    return Memory(let("word", reinterpret(pointer_type("int32"), T.address_of(Cell("word", 0).value))), "int32")
 
 
 def _with_turns(access: Access, turns: Memory) -> Access:
