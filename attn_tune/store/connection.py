@@ -91,12 +91,12 @@ def _version(connection: sqlite3.Connection, path: Path) -> int:
 
 
 def _migrate(connection: sqlite3.Connection, path: Path) -> None:
+    """It always writes, so a read-only file or a full disk shows before any work is done."""
     with transaction(connection):
-        for version, script in list(enumerate(migrations(), 1))[_version(connection, path) :]:
-            for statement in _statements(script):
-                connection.execute(statement)
-            connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-            connection.execute(f"PRAGMA user_version = {version}")
+        for statement in _statements("\n".join(migrations()[_version(connection, path) :])):
+            connection.execute(statement)
+        connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        connection.execute(f"PRAGMA user_version = {len(migrations())}")
 
 
 def _statements(script: str) -> Iterator[str]:

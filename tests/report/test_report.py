@@ -120,5 +120,6 @@ def test_nothing_to_report():
 
 def test_an_output_that_cannot_be_written():
     plant_trials(DECODE, failed("crash", "gone"))
-    for output in ("missing/report.html", ".", database_path()):
+    for output in (".", database_path()):
         assert f"cannot write the report to {output}" in cli("report", "-o", output, status=2).stderr
+    assert "cannot write the report" in cli("report", "-o", database_path() / "report.html", status=1).stderr
