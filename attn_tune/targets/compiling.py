@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import os
 import threading
 from functools import cache
 from importlib import metadata
@@ -16,6 +17,10 @@ from attn_tune.targets import BACKENDS
 from attn_tune.targets.binary import Binary
 
 _one_at_a_time = threading.Lock()  # TVM's registries and the environment are shared
+# A child that was forked in the middle of a compilation would wait for its end for ever.
+os.register_at_fork(
+    before=_one_at_a_time.acquire, after_in_parent=_one_at_a_time.release, after_in_child=_one_at_a_time.release
+)
 
 
 @cache

@@ -32,6 +32,14 @@ class DLTensor(ctypes.Structure):
         return cls.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
+def is_read_only(capsule: object) -> bool:
+    """Only a capsule of DLPack 1.0 or later has flags. They follow its version, its owner and its deleter."""
+    try:
+        return bool(ctypes.c_uint64.from_address(_capsule_pointer(capsule, b"dltensor_versioned") + 24).value & 1)
+    except ValueError:
+        return False
+
+
 def described(address: int, shape: Sequence[int], dtype: str, device: tvm_ffi.Device) -> tuple[tvm_ffi.Tensor, object]:
     """A compact tensor at `address`, and an object that lives as long as it or any view of it does."""
     size, owner = item_bytes(dtype), np.empty(1, f"u{item_bytes(dtype)}")
