@@ -10,10 +10,12 @@ import numpy as np
 import tvm_ffi
 
 from attn_tune.errors import InputError
+from attn_tune.targets.dlpack import is_read_only
 from attn_tune.targets.llvm.threads import borrow_threads
 from attn_tune.targets.target import Target
 
 Tensor = Any  # of any library that speaks DLPack
+VERSION = (1, 0)  # of DLPack. Older ones cannot lend a read-only tensor
 NO_SYNCHRONIZATION = -1  # DLPack's stream argument for a consumer that orders its own work
 
 
@@ -21,6 +23,7 @@ class Library:
     """TVM's own tensors. The other libraries override what differs."""
 
     native = True  # kernels take its tensors as they are, and find its current stream by themselves
+    waits = False  # it has no current stream to join, so a call returns when the device is done
 
     def place(self, tensor: Tensor) -> Hashable:
         """Tells devices apart, quickly."""
@@ -32,7 +35,7 @@ class Library:
     def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str, target: Target) -> Tensor:
         return target.empty(shape, dtype)
 
-    def hand_over(self, result: Tensor, like: Tensor, target: Target) -> Tensor:
+    def hand_over(self, result: Tensor, like: Tensor) -> Tensor:
         """Turns what `empty` made into what the caller gets, once the kernel is launched."""
         return result
 
@@ -56,7 +59,7 @@ class NumPy(Library):
     def lend(self, tensor: np.ndarray) -> tvm_ffi.Tensor:
         if tensor.dtype.isbuiltin == 2:  # of ml_dtypes, which NumPy does not export; kernels accept the bits
             tensor = tensor.view(f"u{tensor.itemsize}")
-        return tvm_ffi.from_dlpack(tensor.__dlpack__(max_version=(1, 0)))  # older versions refuse read-only arrays
+        return tvm_ffi.from_dlpack(tensor.__dlpack__(max_version=VERSION))
 
     def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str, target: Target) -> Tensor:
         return np.empty(shape, dtype)
@@ -117,15 +120,25 @@ class CuPy(Library):
 
 
 class ArrayApi(Library):
-    """Any other library, such as JAX. It has no current stream to join, so a result is complete when it is returned."""
+    """Any other library, such as JAX."""
 
-    native = False
+    native, waits = False, True
 
     def lend(self, tensor: Tensor) -> tvm_ffi.Tensor:
-        return tvm_ffi.from_dlpack(tensor)
+        return tvm_ffi.from_dlpack(self._capsule(tensor))
 
-    def hand_over(self, result: Tensor, like: Tensor, target: Target) -> Tensor:
-        target.synchronize()
+    def is_writable(self, tensor: Tensor) -> bool:
+        return not is_read_only(self._capsule(tensor))
+
+    @staticmethod
+    def _capsule(tensor: Tensor) -> object:
+        """Never of a copy, to which writes would be lost."""
+        try:
+            return tensor.__dlpack__(max_version=VERSION, copy=False)
+        except TypeError:  # DLPack's way to find a producer from before version 1.0
+            return tensor.__dlpack__()
+
+    def hand_over(self, result: Tensor, like: Tensor) -> Tensor:
         return like.__array_namespace__().from_dlpack(result) if hasattr(like, "__array_namespace__") else result
 
 

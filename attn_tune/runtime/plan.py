@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -71,14 +70,14 @@ class Plan:
         self._current_stream = (lambda: 0) if target.is_host else library.stream_finder(target.ffi_device)
         self._results = itemgetter(*recipe.results) if recipe.results else lambda _: None
         self._unaligned: Plan | None = None
+        self._steps: list[Step] = []
+        self._launches: list[_Launch] = []
 
-    @cached_property
-    def _steps(self) -> list[Step]:
-        return self._recipe.steps(self._aligned)
-
-    @cached_property
-    def _launches(self) -> list[_Launch]:
-        return [self._prepared(step, self._names) for step in self._steps]
+    def _load(self) -> list[_Launch]:
+        """No cached_property: on Python 3.11 its lock would make every new plan wait while one of them compiles."""
+        self._steps = self._recipe.steps(self._aligned)
+        self._launches = [self._prepared(step, self._names) for step in self._steps]
+        return self._launches
 
     def _prepared(self, step: Step, given: Sequence[str]) -> _Launch:
         function = self._target.keeping_current_device(self._source.function(step.program, self._target))
@@ -103,8 +102,10 @@ class Plan:
         if self._recipe.count:
             self._recipe.count()
         if not library.native:
+            if library.waits:
+                target.synchronize()
             for name, _, _ in self._made:
-                tensors[name] = library.hand_over(tensors[name], tensors[self._lead], target)
+                tensors[name] = library.hand_over(tensors[name], tensors[self._lead])
         return self._results(tensors)
 
     def shortcut(self, given: Sequence[str]) -> Callable[..., Any] | None:
@@ -112,7 +113,7 @@ class Plan:
 
         It checks nothing: the kernel's own checks raise ValueError for any tensors that the plan does not fit.
         """
-        steps = self._steps
+        steps = self._steps  # the long way has run it
         if not self._native or self._checks_indices or self._unaligned or len(steps) > 1 or not steps[0].scratch:
             return None
         names = [
@@ -146,7 +147,7 @@ class Plan:
         return counted
 
     def _launch(self, tensors: Tensors) -> None:
-        launches, stream, target = self._launches, self._current_stream(), self._target
+        launches, stream, target = self._launches or self._load(), self._current_stream(), self._target
         values = (tensors if self._native else self._lent(tensors)).values()
         try:
             for function, in_order, constants, scratch in launches:

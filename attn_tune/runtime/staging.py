@@ -44,7 +44,7 @@ def plan_on_target(planner: Planner, source: Source, tensors: Tensors, settings:
                 return given[key]
             tensor = library.empty(like, tuple(result.shape), str(result.dtype), host)
             _host_array("result", tensor, name)[...] = target.download(result)
-            return library.hand_over(tensor, like, host)
+            return library.hand_over(tensor, like)
 
         if results is None:
             return None

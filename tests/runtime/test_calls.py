@@ -13,6 +13,7 @@ import attn_tune as at
 from attn_tune.problem.checker import Checker
 from attn_tune.problem.inputs import make_inputs
 from attn_tune.runtime import dispatcher, sources
+from attn_tune.targets import open_target
 
 BFLOAT16 = workload((1, 300), (1, 41), dtype="bfloat16")
 FP8 = workload((1, 300), (1, 41), kv_dtype="float8_e4m3fn")
@@ -35,6 +36,14 @@ def to_numpy(tensor):
     if "bfloat16" in str(tensor.dtype):
         return tensor.float().numpy().astype(ml_dtypes.bfloat16)
     return np.from_dlpack(tensor)
+
+
+class Foreign:
+    """A tensor of a library that attn-tune does not know."""
+
+    def __init__(self, array):
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
 LIBRARIES = {"numpy": np.copy, "read-only": read_only, "torch": to_torch, "tvm": tvm_ffi.from_dlpack}
@@ -71,6 +80,22 @@ def test_types_that_numpy_lacks(case, library):
     out = to_numpy(run(at, inputs(case), LIBRARIES[library]))
     assert out.dtype.name == case.spec.dtype
     Checker(inputs(case)).check(out)
+
+
+def test_another_librarys_read_only_tensors_are_read_but_not_written():
+    call = inputs(DENSE)
+    out = np.from_dlpack(run(at, call, lambda array: Foreign(read_only(array))))
+    Checker(call).check(out)
+    with pytest.raises(at.InputError, match="out is read-only"):
+        run(at, call, Foreign, out=Foreign(read_only(out)))
+
+
+def test_a_library_with_no_stream_waits_also_when_it_gets_no_result(monkeypatch):
+    waits, out = [], Foreign(np.empty_like(inputs(DENSE).arrays["q"]))
+    out.__dlpack__ = lambda stream=None: out.array.__dlpack__()  # as before DLPack 1.0
+    monkeypatch.setattr(type(open_target("cpu")), "synchronize", lambda target: waits.append(target))
+    assert run(at, inputs(DENSE), Foreign, out=out) is out and len(waits) == 1
+    Checker(inputs(DENSE)).check(out.array)
 
 
 def test_libraries_mix():
@@ -219,6 +244,25 @@ def test_a_forked_child_can_call():
         print(os.waitpid(child, 0)[1])
     """
     assert python(code, TVM_NUM_THREADS=2).strip() == "0"
+
+
+def test_a_child_that_is_forked_during_a_compilation_can_compile(tmp_path):
+    code = """
+        import os, signal, threading
+        import numpy as np
+        import attn_tune as at
+        from attn_tune.targets.compiling import _one_at_a_time
+        def merge(dim):
+            return at.merge_states(np.ones((2, 1, dim), np.float32), np.zeros((2, 1), np.float32))[0].mean()
+        (thread := threading.Thread(target=merge, args=[8])).start()
+        while thread.is_alive() and not _one_at_a_time.locked():
+            pass
+        if (child := os.fork()) == 0:
+            signal.alarm(120)
+            os._exit(int(merge(16) != 1))
+        print(os.waitpid(child, 0)[1])
+    """
+    assert python(code, ATTN_TUNE_CACHE=tmp_path).strip() == "0"
 
 
 def test_every_public_name_resolves():
