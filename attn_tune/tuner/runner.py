@@ -1,6 +1,7 @@
 """What runs in the measuring process: it checks each candidate against the reference, and only then times it."""
 
 import math
+import time
 from collections.abc import Callable, Collection, Sequence
 from functools import cache, lru_cache
 from statistics import median
@@ -14,12 +15,14 @@ from attn_tune.runtime.sources import Pinned
 from attn_tune.space.config import Config
 from attn_tune.targets import open_target
 from attn_tune.targets.binary import Binary
-from attn_tune.targets.target import Target
+from attn_tune.targets.target import Replay, Target
 
 PASS_US = 25_000  # calls so slow that a pass would take longer are not limited by memory, and need fewer copies
 HOPELESS, BEHIND = 2.0, 1.15  # times the best so far: after one call, and after a few passes
 SINGLE_CALL_SLACK_US = 1000.0  # a busy host adds hundreds of microseconds to the time of a lone call
 FIRST_PASSES, ROUNDS = 3, 7
+# Of a GPU in a final, over the time that it worked. Without rests its power limit would move the clock between turns.
+REST = 2
 
 Calls = Sequence[Callable[[], object]]
 Timing = tuple[float, float | None]  # microseconds, and their noise
@@ -75,12 +78,19 @@ def trial(workload_key: str, config: Config, binary: Binary, best_us: float) -> 
     return timing
 
 
+def _turn(replay: Replay) -> float:
+    start = time.monotonic()
+    time_us = median(replay(FIRST_PASSES))
+    time.sleep(0 if _target.is_host else REST * (time.monotonic() - start))
+    return time_us
+
+
 def final(workload_key: str, entrants: list[tuple[Config, Binary]]) -> list[Timing]:
     """Times the entrants in turns, so that a drift of the clock or the load touches all alike."""
     calls = [_checked(_rigs[workload_key], config, binary)[0] for config, binary in entrants]
     replays = [_stopwatch(_target).record(own[: min(map(len, calls))]) for own in calls]
     rounds = []
     for _ in range(ROUNDS):
-        rounds.append([median(replay(FIRST_PASSES)) for replay in replays])
+        rounds.append(list(map(_turn, replays)))
         _check_alone()
     return [(median(times), noise_of(times)) for times in zip(*rounds, strict=True)]
