@@ -10,6 +10,7 @@ LINE_BYTES = 128  # rows in shared memory are whole lines, whose 16-byte chunks 
 UNIT_REGISTERS, THREAD_REGISTERS = 65536, 255
 RESERVED_BYTES = 1024  # of shared memory, for each block
 MOST_RESIDENT_THREADS = 1024
+FEW_KEYS = 512  # in a sequence: too few to fill a device by splitting them
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from attn_tune.kernels.family import ceil_to, mean_rows, most_rows, power_of_two
-from attn_tune.kernels.gpu_rules import LINE_BYTES, GpuTiling
+from attn_tune.kernels.gpu_rules import FEW_KEYS, LINE_BYTES, GpuTiling
 from attn_tune.problem.dtypes import item_bytes
 from attn_tune.problem.spec import ALIGNMENT_BYTES, Spec
 from attn_tune.problem.workload import Shape
@@ -47,9 +47,13 @@ class MmaTiling(GpuTiling):
         few, wide = rows <= 32 or spec.decode, max(spec.head_dim, spec.v_dim) > 128
         streams = few and rows * spec.v_dim <= 8192  # teams read keys of their own, as fast as they come
         dim_warps = min(power_of_two(spec.v_dim / (128 if few or size == 4 else 256)), 4)
-        warp_rows = 32 if rows > 512 and not wide and size < 4 else 16
-        row_warps = 1 if streams and rows > 32 else min(power_of_two(rows / warp_rows), 4, MAX_WARPS // dim_warps)
+        # With too few keys to split, only smaller tiles fill the device.
+        share = shape.queries * spec.q_heads / (3 * device.units) if not few and shape.kv_capacity <= FEW_KEYS else rows
+        warp_rows = 32 if rows > 512 and share > 64 and not wide and size < 4 else 16
+        row_warps = min(power_of_two(min(rows, share) / warp_rows), 4, MAX_WARPS // dim_warps)
+        row_warps = 1 if streams and rows > 32 else row_warps
         warps = cls._streaming_warps(spec, shape, device) if streams and size == 2 and not spec.v_in_k else 4
+        narrow_pairs = streams and size == 2 and row_warps == 2 and spec.v_dim <= 64
         warp_key_bytes = (spec.head_dim + (0 if spec.v_in_k else spec.v_dim)) * size / dim_warps
         if streams:
             keys = min(max(power_of_two((3072 if size == dim_warps == 1 else 6144) / warp_key_bytes), 16), 64)
@@ -61,17 +65,18 @@ class MmaTiling(GpuTiling):
             "key_warps": max(warps // (dim_warps * (1 if streams else row_warps)), 1),
             "dim_warps": dim_warps,
             "keys": keys,
-            "stages": 2 if wide and not streams and row_warps > 1 else 3,
+            "stages": 2 if wide and not streams and row_warps > 1 else 4 if narrow_pairs else 3,
             "blocks": 1 if rows <= 32 and size > 1 and not spec.rotary_dim else 3,
             "partitions": 8 if few else 3,
-            "partition_keys": 64 if rows <= 8 else 128 if rows <= 32 else 256,
+            "partition_keys": 64 if rows <= 8 and shape.kv_capacity > 128 else 128 if rows <= 32 else 256,
         }
 
     @staticmethod
     def _streaming_warps(spec: Spec, shape: Shape, device: Device) -> int:
         """Of a block, for each 16 rows. Short steps need more warps to keep up, and many tiles need smaller blocks."""
         tiles, narrow = shape.batch * spec.kv_heads, spec.head_dim <= 64 and mean_rows(spec, shape) <= 16
-        if shape.batch * shape.kv_capacity >= 2**15 and (spec.v_dim > 256 or (narrow and tiles <= device.units)):
+        wide = spec.v_dim > (256 if spec.decode or mean_rows(spec, shape) > 16 else 128)
+        if shape.batch * shape.kv_capacity >= 2**15 and (wide or (narrow and tiles <= device.units)):
             return 8
         return 2 if tiles > 2 * device.units and shape.kv_capacity <= 256 else 4
 

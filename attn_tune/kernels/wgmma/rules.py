@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from attn_tune.kernels.family import Tiling, ceil_to, likely_rows, most_rows
-from attn_tune.kernels.gpu_rules import LINE_BYTES, RESERVED_BYTES, THREAD_REGISTERS, UNIT_REGISTERS
+from attn_tune.kernels.family import Tiling, ceil_to, likely_rows, mean_rows, most_rows
+from attn_tune.kernels.gpu_rules import FEW_KEYS, LINE_BYTES, RESERVED_BYTES, THREAD_REGISTERS, UNIT_REGISTERS
 from attn_tune.problem.spec import ALIGNMENT_BYTES, Spec
 from attn_tune.problem.workload import Shape
 from attn_tune.space.device import Device
@@ -58,37 +58,20 @@ class WgmmaTiling(Tiling):
     def wants(cls, spec: Spec, shape: Shape, device: Device) -> bool:
         """It needs rows to fill its tiles, and enough work to repay its longer start."""
         work = shape.queries * spec.q_heads * shape.kv_capacity * (spec.head_dim + spec.v_dim)
-        return work >= LEAST_WORK and likely_rows(spec, shape) > GROUP_ROWS // 2
+        is_prompt = spec.v_dim > PANEL and mean_rows(spec, shape) >= 2 * GROUP_ROWS and shape.kv_capacity >= 128
+        return (work >= LEAST_WORK or is_prompt) and likely_rows(spec, shape) > GROUP_ROWS // 2
 
     @classmethod
     def preferred(cls, spec: Spec, shape: Shape, device: Device) -> Mapping[str, int]:
-        wide, width, rows = spec.v_dim > MAX_COLUMNS, max(spec.head_dim, spec.v_dim), likely_rows(spec, shape)
-        row_groups, streams = 1 if wide or rows <= GROUP_ROWS else 2, rows <= 2 * GROUP_ROWS
-        latents = wide and streams and spec.v_in_k  # long steps, of which only two fit
-        return {
-            "row_groups": row_groups,
-            "dim_groups": 2 if wide else 1,
-            "keys": 32
-            if wide and not latents
-            else 64
-            if streams
-            else 128
-            if width <= 128
-            else 96
-            if width <= 192
-            else 80,
-            "stages": 2 if latents else 4 if spec.v_in_k else 3 if width <= (128 if streams else 64) else 2,
-            "prefetch": int(latents),
-            "overlap": int(not latents),
-            "ping_pong": TENSOR_TURNS if row_groups > 1 else 0,
-            "packed": 1,
-            "held_dims": 128 if wide and not latents else 0,
-            "unit_blocks": 1,
+        knobs = {"dim_groups": 1, "prefetch": 0, "overlap": 1, "packed": 1, "held_dims": 0, "unit_blocks": 1}
+        knobs |= _wide_tiles(spec, shape) if spec.v_dim > MAX_COLUMNS else _usual_tiles(spec, shape, device)
+        return knobs | {
+            "ping_pong": TENSOR_TURNS if knobs["row_groups"] > 1 else 0,
             "cluster": 1,
             "order_megabytes": 24,
             "blocks": 1,
-            "partitions": 3 if row_groups * spec.v_dim <= MAX_COLUMNS else 2,
-            "partition_keys": 256,
+            "partitions": 3 if knobs["row_groups"] * spec.v_dim <= MAX_COLUMNS else 2,
+            "partition_keys": 128 if spec.v_dim > 128 else 256,
         }
 
     @property
@@ -231,3 +214,29 @@ class WgmmaTiling(Tiling):
             and self.keys * width >= 6144
             and (self.groups > 1 or rows <= 8 * GROUP_ROWS)
         )
+
+
+def _usual_tiles(spec: Spec, shape: Shape, device: Device) -> dict[str, int]:
+    width, rows = max(spec.head_dim, spec.v_dim), likely_rows(spec, shape)
+    waves = shape.queries * spec.q_heads / (GROUP_ROWS * device.units)  # of one warpgroup's tiles
+    if waves <= 1 and shape.kv_capacity <= FEW_KEYS:
+        return {"row_groups": 1, "keys": 64, "stages": 3 if width <= 128 else 2}
+    if rows <= 2 * GROUP_ROWS:
+        return {"row_groups": 1 if rows <= GROUP_ROWS else 2, "keys": 64, "stages": 3 if width <= 128 else 2}
+    # A third warpgroup leaves no registers for changes to the scores, and lengthens each tile's diagonal.
+    if waves >= 9 and not (spec.softcap or spec.alibi or spec.mask):
+        if width == 64 and mean_rows(spec, shape) >= 2**13:
+            return {"row_groups": 3, "keys": 96, "stages": 4}
+        if width == 128 and mean_rows(spec, shape) >= 2**15 and not spec.window:
+            return {"row_groups": 3, "keys": 80, "stages": 3}
+    keys = 128 if width <= 128 else 96 if width <= 192 else 80
+    return {"row_groups": 2, "keys": keys, "stages": 3 if width <= 64 else 2}
+
+
+def _wide_tiles(spec: Spec, shape: Shape) -> dict[str, int]:
+    knobs = {"row_groups": 1, "dim_groups": 2, "keys": 32, "stages": 4 if spec.v_in_k else 2, "held_dims": 128}
+    if not spec.v_in_k or likely_rows(spec, shape) > 2 * GROUP_ROWS:
+        return knobs
+    # Decode waits for memory, and overlap would hold a second stage. Small pages make too many copies to prefetch.
+    long_steps = {"keys": 64, "stages": 2, "held_dims": 0, "prefetch": 1} if spec.page_size >= 64 else {}
+    return knobs | {"overlap": 0} | long_steps
