@@ -4,10 +4,11 @@ Dispatchers and bundles evaluate the same rows. They are the winners of the spec
 as it takes to give a grid of shapes the nearest winner that carries over to them, or else their default.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import product
-from typing import NamedTuple
+from itertools import islice, product, starmap
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +20,11 @@ from attn_tune.space.config import Config
 from attn_tune.store.results import Result
 
 MOST_KERNELS = 8
-QUERIES_EACH, BATCHES, KEYS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024), (16, 1, 256), (4096, 128, 131072)
+# The grid: queries of a sequence, sequences, and keys of each. It is finest where defaults change most.
+QUERIES_EACH = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
+BATCHES, KEYS = (16, 1, 4, 256), (4096, 128, 512, 1024, 131072)
+DECODE_BATCHES, DECODE_KEYS = (16, 1, 2, 4, 8, 32, 64, 128, 256), (4096, 128, 256, 512, 1024, 2048, 16384, 131072)
+MOST_QUERIES = 2**17  # of a shape in it
 GUESSED_LOSS = 0.03  # of a kernel that was not measured on a shape, for each doubling from where it is the choice
 
 
@@ -38,13 +43,15 @@ class Portfolio:
         rows = [*winners, *map(self._sample, _grid(spec, whole=spec.aligned or bool(winners)))]
         if len({row.config.build for row in rows}) > MOST_KERNELS:
             rows = self._reduced(rows)
-        self._rows = _condensed(rows[: len(winners)], rows[len(winners) :])
+        self._rows = _condensed(rows, len(winners))
 
     def _winners(self) -> list[_Row]:
         """The spec's own first. Another's is left out if one that differs in fewer fields is near it."""
         spec, rows = self._spec, list[_Row]()
         for result, at, differences in sorted(self._known.usable(spec), key=lambda entry: entry[2]):
             is_possible = not spec.decode or result.shape.queries == result.shape.batch
+            if differences and self._known.is_default(result):  # the spec may have another
+                continue
             rivals = (row for row in rows if row.at == at or (row.basis and row.basis.spec != result.spec))
             if is_possible and all(distance(at, row.at) > differences for row in rivals):
                 rows.append(_Row(result.shape, at, result.config, result, True))
@@ -57,28 +64,44 @@ class Portfolio:
 
     def _reduced(self, rows: list[_Row]) -> list[_Row]:
         """Drops the build that is missed least, again and again, and gives its rows the best of those that stay."""
-        builds = list(dict.fromkeys(row.config.build for row in rows))
-        options = [self._options(row, rows) for row in rows]
-        losses = np.array([[own[build][0] for build in builds] for own in options])
-        losses *= np.array([1 if row.is_winner else 1 / (len(BATCHES) * len(KEYS)) for row in rows])[:, None]
+        builds, gaps = list(dict.fromkeys(row.config.build for row in rows)), _distances(rows)
+        numbers = np.array([builds.index(row.config.build) for row in rows])
+        # For each row and build: the nearest row with that build, and the share of time that its config would lose.
+        lenders = np.stack([np.where(numbers == x, gaps, np.inf).argmin(axis=1) for x in range(len(builds))], axis=1)
+        losses = GUESSED_LOSS * (1 + np.take_along_axis(gaps, lenders, axis=1))
+        measured = {
+            (number, builds.index(stand_in.config.build)): (loss, stand_in)
+            for number, row in enumerate(rows)
+            for loss, stand_in in self._stand_ins(row)
+            if stand_in.config.build in builds
+        }
+        for place, (loss, _) in measured.items():
+            losses[place] = loss + 1e-9
+        losses[range(len(rows)), numbers] = 0
+        alike = Counter(row.at[0] for row in rows if not row.is_winner)  # together they count as one winner
+        weighted = losses * np.array([1 if row.is_winner else 1 / alike[row.at[0]] for row in rows])[:, None]
         kept = list(range(len(builds)))
         while len(kept) > MOST_KERNELS:
-            kept.remove(min(reversed(kept), key=lambda x: losses[:, [y for y in kept if y != x]].min(axis=1).sum()))
-        return [min((own[builds[x]] for x in kept), key=lambda option: option[0])[1] for own in options]
+            kept.remove(min(reversed(kept), key=lambda x: weighted[:, [y for y in kept if y != x]].min(axis=1).sum()))
 
-    def _options(self, row: _Row, rows: Sequence[_Row]) -> dict[Config, tuple[float, _Row]]:
-        """For each build: the share of time that the row would lose with it, and what the row would become."""
-        options: dict[Config, tuple[float, _Row]] = {}
-        for other in sorted(rows, key=lambda other: -distance(row.at, other.at)):
-            moved = row._replace(config=other.config, basis=other.basis, is_winner=False)
-            options[other.config.build] = GUESSED_LOSS * (1 + distance(row.at, other.at)), moved
+        def served(number: int, row: _Row) -> _Row:
+            if (build := kept[losses[number, kept].argmin()]) == numbers[number]:
+                return row
+            if (number, build) in measured:
+                return measured[number, build][1]
+            lender = rows[lenders[number, build]]
+            return row._replace(config=lender.config, basis=lender.basis, is_winner=False)
+
+        return list(starmap(served, enumerate(rows)))
+
+    def _stand_ins(self, row: _Row) -> Iterator[tuple[float, _Row]]:
+        """A winner's row with each config of its search, and the share of time that it would lose; the worst first."""
         if row.is_winner and row.basis and (times := self._known.times_beside(row.basis)):
             least_us = min(times.values())
             for config, time_us in sorted(times.items(), key=lambda entry: -entry[1]):
-                if config.build in options and self._known.is_legal(self._spec, config):
+                if self._known.is_legal(self._spec, config):
                     basis = replace(row.basis, config=config, time_us=time_us, stands_in=True)
-                    options[config.build] = time_us / least_us - 1 + 1e-9, row._replace(config=config, basis=basis)
-        return options | {row.config.build: (0, row)}
+                    yield time_us / least_us - 1, row._replace(config=config, basis=basis)
 
     @property
     def configs(self) -> list[Config]:
@@ -99,7 +122,8 @@ class Portfolio:
         return list(map(result, self._rows))
 
     def choose(self, shape: Shape) -> Choice:
-        spec, row = self._spec, _nearest(self._rows, position(self._spec, shape))
+        spec, at = self._spec, position(self._spec, shape)
+        row = min(self._rows, key=lambda row: distance(at, row.at))
         if row.basis:
             return self._known.choice(row.basis, spec, shape)
         return default_choice(spec, shape, self._known.device, row.config)
@@ -110,26 +134,27 @@ def _grid(spec: Spec, whole: bool) -> Iterator[Shape]:
     if spec.batch_invariant:
         yield from (SHORT_SHAPE, LONG_SHAPE)
         return
-    for each, batch, keys in product(QUERIES_EACH[:1] if spec.decode else QUERIES_EACH, BATCHES, KEYS):
-        yield Shape(batch, batch * each, max(keys, each), each)
-        if not whole:
-            return
+    sizes = product([1], DECODE_BATCHES, DECODE_KEYS) if spec.decode else product(QUERIES_EACH, BATCHES, KEYS)
+    shapes = dict.fromkeys(Shape(batch, batch * each, max(keys, each), each) for each, batch, keys in sizes)
+    yield from islice((shape for shape in shapes if shape.queries <= MOST_QUERIES), None if whole else 1)
 
 
-def _nearest(rows: Sequence[_Row], at: Position) -> _Row:
-    return min(rows, key=lambda row: distance(at, row.at))
+def _distances(rows: Sequence[_Row]) -> np.ndarray:
+    axes: Any = np.array([row.at for row in rows]).T
+    return np.asarray(distance(axes[:, :, None], axes[:, None, :]))
 
 
-def _condensed(rows: list[_Row], samples: list[_Row]) -> list[_Row]:
-    """Adds samples until each one's nearest row has its config, or lies where it does."""
+def _condensed(rows: list[_Row], winners: int) -> list[_Row]:
+    """The first so many, and others until each one's nearest row has its config, or lies where it does."""
+    gaps, kept = _distances(rows), list(range(winners))
 
-    def is_served(sample: _Row) -> bool:
-        nearest = _nearest(rows, sample.at) if rows else None
-        return nearest is not None and (nearest.config == sample.config or nearest.at == sample.at)
+    def is_served(number: int) -> bool:
+        nearest = rows[kept[gaps[number, kept].argmin()]] if kept else None
+        return nearest is not None and (nearest.config == rows[number].config or nearest.at == rows[number].at)
 
     while True:
-        count = len(rows)
-        for sample in samples:
-            rows += [] if is_served(sample) else [sample]
-        if len(rows) == count:
-            return rows
+        count = len(kept)
+        for number in range(winners, len(rows)):
+            kept += [] if is_served(number) else [number]
+        if len(kept) == count:
+            return [rows[number] for number in kept]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from functools import cache, partial
 
 from attn_tune.kernels.families import OWN, default_config, families_on, is_legal, tiling_of
 from attn_tune.kernels.family import LONG_ROWS, ROWS_WEIGHT, likely_rows
@@ -97,6 +98,7 @@ class Table:
     ) -> None:
         """`times_beside` gives the trials of the search that a result won."""
         self.device, self.results, self.fingerprint, self.times_beside = device, results, fingerprint, times_beside
+        self._default = cache(partial(default_config, device=device))  # of the results' shapes
         self._usable: dict[Spec, list[tuple[Result, Position, int]]] = {}
 
     def is_legal(self, spec: Spec, config: Config) -> bool:
@@ -112,28 +114,44 @@ class Table:
                     sum(getattr(spec, f.name) != getattr(result.spec, f.name) for f in fields(spec)),
                 )
                 for result in self.results
-                if geometry(result.spec) == geometry(spec) and self.is_legal(spec, result.config)
+                if geometry(result.spec) == geometry(spec) and self._applies(result, spec)
             ]
         return self._usable[spec]
+
+    def _applies(self, result: Result, spec: Spec) -> bool:
+        """Not if the families' rules see a difference between the specs, such as an option that takes registers."""
+        defaults = (self._default(x, result.shape).build for x in (spec, result.spec))
+        return self.is_legal(spec, result.config) and (spec == result.spec or len(set(defaults)) == 1)
 
     def choose(self, spec: Spec, shape: Shape, compiled_only: bool = False) -> Choice | None:
         """The nearest result that carries over. `compiled_only` admits just this very spec's, but at any distance."""
         here, best, least = position(spec, shape), None, math.inf
+        default = cache(lambda: default_config(spec, shape, self.device))
         for result, there, differences in self.usable(spec):
             if (gap := distance(here, there) + differences) >= least:
                 continue
-            if not differences if compiled_only else self._carries_over(result, spec, shape, here, there):
+            if not differences if compiled_only else self._carries_over(result, spec, shape, default()):
                 best, least = result, gap
-        return self.choice(best, spec, shape) if best else None
+        if best is None:
+            return None
+        # Where the default won, that speaks for the rules, which also know how this shape differs.
+        by_rules = not compiled_only and not _is_exact(best, spec, shape) and self.is_default(best)
+        return None if by_rules and best.config != default() else self.choice(best, spec, shape)
 
-    def _carries_over(self, result: Result, spec: Spec, shape: Shape, here: Position, there: Position) -> bool:
+    def is_default(self, result: Result) -> bool:
+        return result.config == self._default(result.spec, result.shape)
+
+    def _carries_over(self, result: Result, spec: Spec, shape: Shape, default: Config) -> bool:
         """Far from its own shape a winner counts only where the families' rules see the same kind of work."""
         if _is_exact(result, spec, shape):
             return True
-        if abs(here[0] - there[0]) > MOST_ROW_DOUBLINGS or not tiling_of(spec, self.device, result.config).suits(shape):
+        here, there = position(spec, shape), position(result.spec, result.shape)
+        suits = tiling_of(spec, self.device, result.config).suits
+        if abs(here[0] - there[0]) > MOST_ROW_DOUBLINGS or (suits(result.shape) and not suits(shape)):
             return False
-        defaults = (default_config(spec, x, self.device).build for x in (shape, result.shape))
-        return distance(here, there) <= NEAR or len(set(defaults)) == 1
+        default_there = self._default(spec, result.shape)
+        left_behind = result.config.family == default_there.family != default.family
+        return default_there.build == default.build or (distance(here, there) <= NEAR and not left_behind)
 
     def choice(self, result: Result, spec: Spec, shape: Shape) -> Choice:
         if result.time_us is None:

@@ -91,6 +91,24 @@ def test_the_winner_of_a_tiny_prefill_does_not_reach_work_that_wants_another_fam
     assert Tuned(None).choose(large.spec, large.shape, hopper).config == default(large, hopper)
 
 
+def test_a_default_that_won_leaves_nearby_shapes_to_their_own_default():
+    heads = {"q_heads": 32, "kv_heads": 8, "head_dim": 128}
+    tuned, near = workload(*[(1, 512)] * 256, **heads), workload(*[(1, 256)] * 256, **heads)
+    assert default(tuned, GPU).build != default(near, GPU).build
+    plant(tuned, default(tuned, GPU), GPU)
+    assert (chosen(tuned).kind, chosen(near).config) == ("exact", default(near, GPU))
+
+
+def test_a_winner_does_not_reach_an_option_that_has_another_default():
+    hopper, heads = (
+        replace(GPU, arch="sm_90a", shared_bytes=227 * 1024),
+        {"q_heads": 32, "kv_heads": 8, "head_dim": 128},
+    )
+    plain, capped = (workload((8192, 8192), softcap=softcap, **heads) for softcap in (None, 30.0))
+    plant(plain, default(plain, hopper, partition_keys=99), hopper)
+    assert Tuned(None).choose(capped.spec, capped.shape, hopper).config == default(capped, hopper)
+
+
 def test_warmup_loads_the_kernels_of_other_lengths_too(monkeypatch):
     loaded, long = [], workload((1, 10**5))
     plant(DECODE, default(DECODE))
