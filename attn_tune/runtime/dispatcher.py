@@ -6,6 +6,7 @@ from functools import cache, partial
 from numbers import Number
 from operator import attrgetter
 from pathlib import Path
+from sys import modules
 from typing import Any, Self, Unpack
 from weakref import WeakSet
 
@@ -108,6 +109,8 @@ class Dispatcher:
 
     def _attend(self, layout: str, given: tuple[Tensor, ...], sizing: Tensor, options: Any) -> Any:
         """Tries a shortcut. Its key holds only what chooses a kernel, since that kernel checks the rest."""
+        if (torch := modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+            return _untraced(torch, self._attend, layout, given, sizing, options)
         q, k, names = given[0], given[1], GIVEN[layout]
         if not _ARRAYS.isdisjoint(options):
             arrays = (*filter(_ARRAYS.__contains__, options),)
@@ -218,6 +221,8 @@ class Dispatcher:
                 self._source.function(Attention(program.spec, config), place)
 
     def _call(self, planner: Planner, tensors: Tensors, options: Mapping[str, Any]) -> Any:
+        if (torch := modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+            return _untraced(torch, self._call, planner, tensors, options)
         plan, stream = self._plan(planner, tensors, options)
         return plan(tensors, stream)
 
@@ -242,6 +247,12 @@ class Dispatcher:
         if (plan := self._plans.get(key)) is None:
             _remember(self._plans, key, plan := make(self._source, tensors, settings))
         return plan, stream
+
+
+def _untraced(torch: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+    """torch.compile would else trace all of the dispatcher, and the compiler too."""
+    torch._dynamo.graph_break(msg="to keep attn-tune's calls in the graph, use those of attn_tune.integrations.torch")
+    return torch.compiler.disable(function)(*arguments)
 
 
 def _remember(known: dict[Hashable, Any], key: Hashable, value: Any) -> None:

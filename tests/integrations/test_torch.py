@@ -171,6 +171,13 @@ def test_a_compiled_graph_serves_every_batch_size(device, how):
         assert_same_as_direct(compiled, layer_inputs(5, device))
 
 
+def test_the_plain_calls_run_between_graphs_or_name_those_that_stay_inside():
+    assert_same_as_direct(torch.compile(lambda *x: layer(at, *x), backend="eager"), layer_inputs(3, "cpu"))
+    torch.compiler.reset()
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"attn_tune\.integrations\.torch"):
+        torch.compile(lambda *x: layer(at, *x), backend="eager", fullgraph=True)(*layer_inputs(3, "cpu"))
+
+
 def test_inductor_writes_views_of_a_cache_in_the_right_place():
     def append(k, v, cache, slots):
         ours.append_kv(k, v, cache[0], cache[1], slots)
