@@ -33,7 +33,6 @@ from attn_tune.store.results import device_from_json, malformed_as_input_error
 from attn_tune.tuner.exploration import explore
 from attn_tune.tuner.task import Task
 
-NEAR = 1.03
 BLIND_STARTS = 3  # as many as a search has: one for each family
 
 
@@ -44,9 +43,10 @@ class Sweep:
     peaks: Peaks
     spaces: dict[str, SearchSpace]
     times: dict[Config, float | None]  # the default's first
+    near: float  # times the best
 
     @classmethod
-    def each_in(cls, document: Any) -> Iterator["Sweep"]:
+    def each_in(cls, document: Any, near: float) -> Iterator["Sweep"]:
         with malformed_as_input_error():
             device, peaks = device_from_json(document["device"]), Peaks(**document["peaks"])
             for entry in document["sweeps"]:
@@ -58,7 +58,7 @@ class Sweep:
                     Config.of(family, dict(zip(sorted(spaces[family].knobs), values, strict=True))): time_us
                     for family, *values, time_us in entry["default_first"]
                 }
-                sweep = cls(Workload.from_json(entry["workload"]), device, peaks, spaces, times)
+                sweep = cls(Workload.from_json(entry["workload"]), device, peaks, spaces, times, near)
                 legal = all(is_legal(sweep.workload.spec, device, config) for config in times)
                 if not legal or not times.keys() >= set(sweep.task(1).candidates):
                     raise InputError("the families' knobs or rules have changed; record it again with sweep.py")
@@ -74,8 +74,12 @@ class Sweep:
     def best_us(self) -> float:
         return min(filter(None, self.times.values()))
 
+    @property
+    def enough_us(self) -> float:
+        return self.near * self.best_us
+
     def trials_to_near(self, order: Iterable[Config]) -> int:
-        limit = NEAR * self.best_us
+        limit = self.enough_us
         near = (number for number, config in enumerate(order, 1) if (self.times[config] or 2 * limit) <= limit)
         return next(near, len(self.times) + 1)
 
@@ -84,7 +88,7 @@ class RecordedLab:
     capacity = 1
 
     def __init__(self, sweep: Sweep) -> None:
-        self._sweep, self._enough_us, self.out_of_time = sweep, NEAR * sweep.best_us, False
+        self._sweep, self._enough_us, self.out_of_time = sweep, sweep.enough_us, False
 
     def measure(self, jobs: Iterable[tuple[Task, Config]]) -> list[Future[Trial | None]]:
         """Ends the search once it is near the best: the rest would change no figure."""
@@ -113,7 +117,7 @@ def figures(sweep: Sweep, trials: int, seeds: int) -> dict[str, Any]:
     return {
         "workload": sweep.workload.name,
         "configs": len(configs),
-        "near": sum(time_us <= NEAR * sweep.best_us for time_us in filter(None, sweep.times.values())),
+        "near": sum(time_us <= sweep.enough_us for time_us in filter(None, sweep.times.values())),
         "default": default_us and round(default_us / sweep.best_us, 3),
         "search": median(searched(sweep, trials, seed, blind=False) for seed in range(seeds)),
         "blind": median(searched(sweep, trials, seed, blind=True) for seed in range(seeds)),
@@ -125,15 +129,17 @@ def figures(sweep: Sweep, trials: int, seeds: int) -> dict[str, Any]:
 @click.argument("file", type=PATH)
 @click.option("--trials", type=click.IntRange(1), default=64, show_default=True)
 @click.option("--seeds", type=click.IntRange(1), default=20, show_default=True)
+@click.option("--percent", type=click.FloatRange(0), default=3, show_default=True, help="From the best, at most.")
 @json_option
-def main(file: Path, trials: int, seeds: int, as_json: bool) -> None:
-    sweeps = read_document(file, lambda data: list(Sweep.each_in(json.loads(data))))
+def main(file: Path, trials: int, seeds: int, percent: float, as_json: bool) -> None:
+    sweeps = read_document(file, lambda data: list(Sweep.each_in(json.loads(data), 1 + percent / 100)))
     rows = [figures(sweep, trials, seeds) for sweep in sweeps]
     if as_json:
         print_json(rows)
         return
-    headings = ("workload", ">configs", ">within 3%", ">default ÷ best", ">search", ">blind", ">random")
-    print_table("Trials to come within 3% of the best", headings, ([str(x) for x in row.values()] for row in rows))
+    headings = ("workload", ">configs", f">within {percent:g}%", ">default ÷ best", ">search", ">blind", ">random")
+    cells = ([str(x) for x in row.values()] for row in rows)
+    print_table(f"Trials to come within {percent:g}% of the best", headings, cells)
 
 
 if __name__ == "__main__":
