@@ -68,7 +68,7 @@ class Addresses:
                 with loop("index", run) as index:
                     self._k[side, first + index] = k + access.keys.further(access.k, index)
                     self._v[side, first + index] = v + access.keys.further(access.v, index)
-            with edge(), loop("index", keys, unroll=1) as index:
+            with edge(), loop("index", keys) as index:
                 ((_, self._k[side, index], self._v[side, index]),), bad = tile.locate_run(first_key + index, 1)
                 self.bad.value = any_of(self.bad.value, bad)
 

@@ -10,8 +10,6 @@ from attn_tune.kernels.cpu.vectors import Accumulators, as_vector, folded, trans
 from attn_tune.kernels.emit import Expr, Local, divide, let, loop, spread, stride_loop
 from attn_tune.kernels.pieces.rope import TileRows
 
-UNROLL = 4
-
 
 class Panel(NamedTuple):
     """Columns of the values that go through the registers together."""
@@ -27,7 +25,7 @@ def panels_of(tiling: CpuTiling) -> Iterator[Panel]:
     sizes = [[lanes] * (vectors // count + (i < vectors % count)) for i in range(count)]
     sizes[-1][-1] -= tiling.v_columns - tiling.spec.v_dim
     for widths in map(list, dict.fromkeys(map(tuple, sizes))):
-        with loop("panel", sizes.count(widths), unroll=1) as number:
+        with loop("panel", sizes.count(widths)) as number:
             yield Panel(let("column", column + number * sum(widths)), widths)
         column += sizes.count(widths) * sum(widths)
 
@@ -62,16 +60,12 @@ class Products(ABC):
             block = Accumulators(tiling.block_rows, len(panel.widths), lanes)
             with stride_loop("first", 0, count, tiling.key_panel) as first:
                 self._advance(tiling.key_panel, sum(panel.widths))
-                with loop("index", tiling.key_panel, self._unroll(len(panel.widths))) as index:
+                with loop("index", tiling.key_panel) as index:
                     self._add_value(block, weights, panel, first + index)
             for row in range(tiling.block_rows):
                 for vector, value in enumerate(block.row(row)):
                     place = first_row + row, panel.column + vector * lanes
                     sums[place] = sums.vector(place, lanes) + value
-
-    def _unroll(self, vectors: int) -> int:
-        """With no register to spare, LLVM would spill sums in an unrolled loop."""
-        return UNROLL if self._tiling.spare_registers(self._tiling.block_rows, vectors) else 1
 
     def _add_value(self, block: Accumulators, weights: Local, panel: Panel, index: Expr) -> None:
         block.add_products(
@@ -86,7 +80,7 @@ class InPlace(Products):
         tiling, lanes, rows = self._tiling, self._tiling.vector, self._tiling.block_rows
         together = min(1 << tiling.register_vectors.bit_length() - 1, lanes)
         partial = Local("partial", (rows, lanes // together, lanes))
-        with loop("group", lanes // together, unroll=1) as group:
+        with loop("group", lanes // together) as group:
             index, block = let("index", first + group * together), Accumulators(rows, together, lanes)
             self._advance(together, tiling.spec.head_dim)
             offsets = [self._step.k(index + i) for i in range(together)]
@@ -97,7 +91,7 @@ class InPlace(Products):
                     lambda i: self._read_key(index + i, offsets[i], column, count),
                 )
 
-            for column, count in vectors_of(tiling.spec.head_dim, lanes, UNROLL):
+            for column, count in vectors_of(tiling.spec.head_dim, lanes):
                 add(column, count)
             for row in range(rows):
                 partial[row, group, 0] = folded(block.row(row))
@@ -135,7 +129,7 @@ class Packed(Products):
     def _pack_keys(self, first: Expr) -> None:
         lanes, columns = self._tiling.vector, self._tiling.k_columns
         plain = Local("plain_keys", (lanes, columns))
-        with loop("index", lanes, unroll=1) as index:
+        with loop("index", lanes) as index:
             offset = self._step.k(first + index)
             for column, count in vectors_of(self._tiling.spec.head_dim, lanes):
                 plain[index, column] = self._read_key(first + index, offset, column, count)
@@ -148,7 +142,7 @@ class Packed(Products):
         self._advance(tiling.key_panel, tiling.spec.head_dim)
         start = let("start", self._key_place(first, 0))
         block = Accumulators(tiling.block_rows, tiling.register_vectors, lanes)
-        with loop("column", tiling.spec.head_dim, self._unroll(tiling.register_vectors)) as column:
+        with loop("column", tiling.spec.head_dim) as column:
             block.add_products(
                 lambda row: spread(queries[first_row + row, column], lanes),
                 lambda i: self._keys.vector(start + column * tiling.key_panel + i * lanes, lanes),

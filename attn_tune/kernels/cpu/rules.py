@@ -1,7 +1,9 @@
 """Which configs of the cpu family are legal, and which is good without tuning."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from attn_tune.kernels.family import LONG_ROWS, Tiling, ceil_to, mean_rows, most_rows, power_of_two
 from attn_tune.problem.dtypes import item_bytes
@@ -11,7 +13,7 @@ from attn_tune.space.device import Device
 
 MAX_STACK_BYTES = 480 * 2**10  # a thread's tiles live on its stack, which is 512 KiB on macOS
 STEP_BYTES = 2048  # of keys and values, for each row. Memory is read fastest in short steps
-JOINED_ROWS, MOST_HEADS = 64, 32
+JOINED_ROWS = 128  # under all the heads of a tile. With more, arithmetic takes longer than any order of reading
 
 
 def vector_registers(device: Device) -> int:
@@ -41,20 +43,21 @@ class CpuTiling(Tiling):
             register_rows, vectors = 6 if rows > 32 else 4, 4 if roomy else 2
             keys = 32 if width > 512 else 128 if rows > 96 else 64
         else:
-            register_rows = min(rows, 4)
-            vectors = 8 if rows == 1 else 4 if roomy or min(rows, spec.group if spec.decode else rows) < 4 else 2
-            keys = min(power_of_two(STEP_BYTES * rows / (width * item_bytes(spec.kv_dtype))), 32)
-        joined = not packed and spec.kv_layout == "NHD" and not spec.batch_invariant
+            real_rows = min(rows, spec.group) if spec.decode else rows
+            register_rows = 6 if real_rows in (5, 6) else min(rows, 4)
+            vectors = {1: 8, 2: 4, 3: 3}.get(real_rows, 2 if not roomy else 3 if register_rows == 6 else 4)
+            keys = min(power_of_two(STEP_BYTES * max(rows, 2) / (width * item_bytes(spec.kv_dtype))), 32)
+        joined = spec.kv_heads > 1 and not packed and spec.kv_layout == "NHD" and not spec.batch_invariant
         return {
             "rows": rows,
-            "heads": min(power_of_two(spec.kv_heads), MOST_HEADS, JOINED_ROWS // rows) if joined else 1,
+            "heads": 1 if not joined else 32 if rows <= 2 and spec.kv_heads > 8 else 8,
             "keys": max(keys, 8, device.lanes * (vectors if packed else 1)),
             "packed": int(packed),
             "vector": device.lanes,
             "register_rows": register_rows,
             "register_vectors": vectors,
             "blocks": 1,
-            "partitions": 8 if rows <= 32 else 2,
+            "partitions": 8 if rows <= 8 else 2,
             "partition_keys": 128,
         }
 
@@ -62,19 +65,19 @@ class CpuTiling(Tiling):
     def tile_rows(self) -> int:
         return self.rows
 
-    @property
+    @cached_property
     def tile_heads(self) -> int:
         return max(x for x in range(1, min(self.heads, self.spec.kv_heads) + 1) if self.spec.kv_heads % x == 0)
 
     def slot_rows(self, one_query_each: bool) -> int:
         return self.tile_heads * super().slot_rows(one_query_each)
 
-    @property
+    @cached_property
     def row_blocks(self) -> int:
         """Of one head's rows, each of which goes through the registers alone."""
         return -(-self.most_rows // (self.tile_heads * self.register_rows))
 
-    @property
+    @cached_property
     def block_rows(self) -> int:
         return -(-self.most_rows // (self.tile_heads * self.row_blocks))
 
@@ -91,15 +94,12 @@ class CpuTiling(Tiling):
     def v_columns(self) -> int:
         return ceil_to(self.spec.v_dim, self.vector)
 
-    def spare_registers(self, rows: int, vectors: int) -> int:
-        """Beside a block of sums, the factors of its shorter side, and one of the other."""
-        return vector_registers(self.device) - (rows * vectors + min(rows, vectors) + 1)
-
     @property
     def fits(self) -> bool:
         held_rows = self.tile_heads * self.row_blocks * self.block_rows
         floats = (held_rows + self.packed * self.keys) * (self.k_columns + self.v_columns + self.vector)
         floats += self.block_rows * self.keys + self.vector * self.k_columns
+        block = self.block_rows, self.register_vectors
         return (
             self.vector in (4, 8, 16)
             and self.vector <= self.device.lanes
@@ -107,7 +107,7 @@ class CpuTiling(Tiling):
             and (self.heads == 1 or not self.spec.batch_invariant)
             and self.keys % self.key_panel == 0
             and self.register_rows <= self.rows <= LONG_ROWS
-            and self.spare_registers(self.block_rows, self.register_vectors) >= 0
+            and math.prod(block) + min(block) < vector_registers(self.device)  # sums, and the factors that wait
             and 4 * floats <= MAX_STACK_BYTES
         )
 
@@ -115,8 +115,8 @@ class CpuTiling(Tiling):
         return (
             min(mean_rows(self.spec, shape) / 2, 24) <= self.rows <= power_of_two(most_rows(self.spec, shape))
             and (self.rows >= 8 if self.packed else self.rows <= 32 and self.keys <= 64)
-            and self.heads < 2 * self.spec.kv_heads
-            and (self.heads == 1 or self.heads * self.rows <= 2 * JOINED_ROWS)
+            and (self.heads == 1 or (self.tile_heads > 1 and self.heads * self.rows <= JOINED_ROWS))
+            and self.heads <= max(8, 4 * (self.spec.kv_heads - 1))
             and 2 * self.vector >= self.device.lanes
             and self.register_rows * self.register_vectors >= 4
         )

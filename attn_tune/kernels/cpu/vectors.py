@@ -22,10 +22,10 @@ def as_vector(values: Floats, lanes: int) -> Expr:
     return parts[0] if len(parts) == 1 else let("joined", pick(parts, range(lanes)))
 
 
-def vectors_of(width: int, lanes: int, unroll: int | None = None) -> Iterator[tuple[Expr, int]]:
+def vectors_of(width: int, lanes: int) -> Iterator[tuple[Expr, int]]:
     """For a Python `for`: the first column and the length of each vector of a row. Only the last may be short."""
     if width >= lanes:
-        with loop("part", width // lanes, unroll) as part:
+        with loop("part", width // lanes) as part:
             yield part * lanes, lanes
     if rest := width % lanes:
         yield width - rest, rest

@@ -23,6 +23,7 @@ from attn_tune.kernels.emit import (
     minimum,
     negate,
     ramp,
+    select,
     spread,
     stride_loop,
     when,
@@ -46,7 +47,7 @@ def under_head(tile: Tile, head: Expr) -> Tile:
 
 def heads_of(tile: Tile) -> Iterator[tuple[Expr, Tile]]:
     """For a Python `for`."""
-    with loop("head", tile.access.joined_heads, unroll=1) as head:
+    with loop("head", tile.access.joined_heads) as head:
         yield head, under_head(tile, head)
 
 
@@ -61,7 +62,7 @@ class Worker:
         self._scores = Local("scores", (tiling.block_rows, tiling.keys))
         self._blocks = 1 if tiling.row_blocks == 1 else let("row_blocks", divide_up(tile.rows, tiling.block_rows))
         for head, own in heads_of(tile):
-            with loop("row", self._blocks * tiling.block_rows, unroll=1) as row:
+            with loop("row", self._blocks * tiling.block_rows) as row:
                 query, held = own.row(row), let("held", head * self._head_rows + row)
                 for column, count in vectors_of(tiling.spec.head_dim, lanes):
                     self._queries[held, column] = as_vector(self._reader.query(query, column, count), lanes)
@@ -87,7 +88,7 @@ class Worker:
         tiling, rows, first_key = self._tiling, self._tiling.block_rows, step.first_key
         scorer, given = Scorer(tile, self._dialect), (tiling, self._reader, step)
         products = Packed(*given, self._reach(tile.span, first_key)) if tiling.packed else InPlace(*given)
-        with loop("block", self._blocks, unroll=1) as block:
+        with loop("block", self._blocks) as block:
             first_row = let("first_row", block * rows)
             seen, held = tile.seen_by_any(first_row, rows), let("held", first_held + first_row)
             with when(seen.meets(first_key, tiling.keys)):
@@ -105,7 +106,7 @@ class Worker:
             for row in rows:
                 product = scores.vector((row, start), lanes)
                 scores[row, start] = scorer.score(product, scored[row], first_key, ramp(start, lanes))
-        with when(scorer.needs_mask(clear, first_key, self._tiling.keys)), loop("row", len(rows), unroll=1) as row:
+        with when(scorer.needs_mask(clear, first_key, self._tiling.keys)), loop("row", len(rows)) as row:
             self._mask(scorer, row, scorer.row(first_row + row), first_key, count)
         best = [Cell("best", spread(-INFINITY, lanes)) for _ in rows]
         with stride_loop("start", 0, count, lanes) as start:
@@ -123,8 +124,10 @@ class Worker:
             self._total[held + row, 0] = self._total.vector((held + row, 0), lanes) + totals[row].value
 
     def _mask(self, scorer: Scorer, row: Expr, scored: ScoredRow, first_key: Expr, count: Expr) -> None:
-        scores, lanes = self._scores, self._tiling.vector
-        with stride_loop("start", 0, count, lanes) as start:
+        scores, lanes, span = self._scores, self._tiling.vector, scored.span
+        opens_clear = self._tile.access.mask is None and (span.first is None or span.first <= first_key)
+        first = let("first", select(opens_clear, maximum(span.end - first_key, 0) & -lanes, 0))
+        with stride_loop("start", first, count, lanes) as start:
             key, vector = let("key", first_key + start), scores.vector((row, start), lanes)
             if self._tile.access.mask is None:
                 scores[row, start] = scorer.masked(vector, scored, let("keys", ramp(key, lanes)))
@@ -133,7 +136,7 @@ class Worker:
             if together is not False:
                 with when(together):
                     scores[row, start] = scorer.masked(vector, scored, key, count=lanes)
-            with when(negate(together)), loop("lane", lanes, unroll=1) as lane:
+            with when(negate(together)), loop("lane", lanes) as lane:
                 scores[row, start + lane] = scorer.masked(scores[row, start + lane], scored, key + lane)
 
     def _follow(self, held: Expr, best: Expr) -> None:
@@ -142,21 +145,21 @@ class Worker:
         with when(outgrown(self._top[held], best)):
             self._top[held], factor = raise_top(self._dialect, self._top[held], best)
             self._total[held, 0] = self._total.vector((held, 0), lanes) * factor
-            for column, _ in vectors_of(self._tiling.v_columns, lanes, unroll=1):
+            for column, _ in vectors_of(self._tiling.v_columns, lanes):
                 self._sums[held, column] = self._sums.vector((held, column), lanes) * factor
 
     def store(self) -> None:
         dialect, width = self._dialect, self._tiling.spec.v_dim
         for head, tile in heads_of(self._tile):
-            with loop("row", tile.rows, unroll=1) as row:
+            with loop("row", tile.rows) as row:
                 held = let("held", head * self._head_rows + row)
                 total = across_lanes(operator.add, self._total.vector((held, 0), self._tiling.vector))
                 top, total = self._top[held], poisoned(tile.access, total, self._addresses.bad.value)
                 with when(tile.partition.count == 1):
                     end = RowEnd.of(tile, dialect, row, top, total)
-                    for column, count in vectors_of(width, dialect.columns, unroll=1):
+                    for column, count in vectors_of(width, dialect.columns):
                         end.store(column, [self._sums.vector((held, column), count)])
                 with when(tile.partition.count > 1):
-                    for column, count in vectors_of(width, dialect.columns, unroll=1):
+                    for column, count in vectors_of(width, dialect.columns):
                         sums = [self._sums.vector((held, column), count)]
                         Partials(tile, dialect).store(row, column, State(top, total, sums))
