@@ -73,6 +73,13 @@ def test_sixteen_lanes_are_right(name):
     Place(wide, "cpu", CpuTiling.default).check_workload(changed(name, head_dim=40, v_dim=72))
 
 
+@pytest.mark.parametrize("lengths", [[3000], [2500, 0, 9, 700], [20]], ids=["split", "uneven", "too short to join"])
+def test_joined_heads_keep_their_own_sums_and_slots(lengths):
+    """Two tiles of six heads each."""
+    case = workload(*((1, x) for x in lengths), q_heads=36, kv_heads=12, head_dim=32)
+    Place.open("cpu", "").with_knobs(heads=8, partition_keys=16).check_workload(case)
+
+
 @pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICES)
 def test_preferred_configs_are_legal_and_in_the_space(device):
     space = CpuTiling.space().knobs

@@ -50,7 +50,7 @@ class CpuTiling(Tiling):
         joined = spec.kv_heads > 1 and not packed and spec.kv_layout == "NHD" and not spec.batch_invariant
         return {
             "rows": rows,
-            "heads": 1 if not joined else 32 if rows <= 2 and spec.kv_heads > 8 else 8,
+            "heads": 1 if not joined else 32 if rows <= 4 and spec.kv_heads > 8 else 8,
             "keys": max(keys, 8, device.lanes * (vectors if packed else 1)),
             "packed": int(packed),
             "vector": device.lanes,
@@ -95,28 +95,35 @@ class CpuTiling(Tiling):
         return ceil_to(self.spec.v_dim, self.vector)
 
     @property
-    def fits(self) -> bool:
+    def _fits_registers(self) -> bool:
+        """A block of sums, the factors of its shorter side, and one of the other's."""
+        block = self.block_rows, self.register_vectors
+        return math.prod(block) + min(block) + 1 <= vector_registers(self.device)
+
+    @property
+    def _stack_bytes(self) -> int:
         held_rows = self.tile_heads * self.row_blocks * self.block_rows
         floats = (held_rows + self.packed * self.keys) * (self.k_columns + self.v_columns + self.vector)
-        floats += self.block_rows * self.keys + self.vector * self.k_columns
-        block = self.block_rows, self.register_vectors
+        return 4 * (floats + self.block_rows * self.keys + self.vector * self.k_columns)
+
+    @property
+    def fits(self) -> bool:
         return (
             self.vector in (4, 8, 16)
             and self.vector <= self.device.lanes
             and self.packed <= 1
-            and (self.heads == 1 or not self.spec.batch_invariant)
+            and (self.heads == 1 or (self.heads * self.rows <= JOINED_ROWS and not self.spec.batch_invariant))
             and self.keys % self.key_panel == 0
             and self.register_rows <= self.rows <= LONG_ROWS
-            and math.prod(block) + min(block) < vector_registers(self.device)  # sums, and the factors that wait
-            and 4 * floats <= MAX_STACK_BYTES
+            and self._fits_registers
+            and self._stack_bytes <= MAX_STACK_BYTES
         )
 
     def suits(self, shape: Shape) -> bool:
         return (
             min(mean_rows(self.spec, shape) / 2, 24) <= self.rows <= power_of_two(most_rows(self.spec, shape))
             and (self.rows >= 8 if self.packed else self.rows <= 32 and self.keys <= 64)
-            and (self.heads == 1 or (self.tile_heads > 1 and self.heads * self.rows <= JOINED_ROWS))
-            and self.heads <= max(8, 4 * (self.spec.kv_heads - 1))
+            and (self.heads == 1 or self.tile_heads > (1 if self.heads <= 8 else 8))  # else a lower value does the same
             and 2 * self.vector >= self.device.lanes
             and self.register_rows * self.register_vectors >= 4
         )
