@@ -37,6 +37,6 @@ class _Commands(click.Group):
     commands=[search, show, explain, merge, report, export, bench, verify, worker, targets],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-@click.version_option(package_name="attn-tune")
+@click.version_option(package_name="attn-tune", prog_name="attn-tune")
 def main() -> None:
     """Find the fastest attention kernel for a device and a workload, remember it, and serve it."""

@@ -7,7 +7,7 @@ from attn_tune.commands.options import Selection, db_option, json_option, select
 from attn_tune.commands.printing import microseconds, print_json, print_table, ratio
 
 
-@click.command()
+@click.command(short_help="Time the calls beside the installed peers.")
 @target_option
 @selection_options
 @click.option("--peers", metavar="LIST", help="Some of torch, flashinfer and tvm, or none. [default: those installed]")

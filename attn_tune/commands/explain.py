@@ -15,7 +15,7 @@ from attn_tune.commands.options import (
 from attn_tune.commands.printing import microseconds, print_json, print_table
 
 
-@click.command()
+@click.command(short_help="Say what each workload would run, and why.")
 @target_option
 @selection_options
 @db_option

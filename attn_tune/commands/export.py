@@ -10,15 +10,16 @@ from attn_tune.commands.options import (
     matching,
     selection_options,
     skip_pytorch,
+    target_with,
 )
 from attn_tune.commands.printing import print_json
 from attn_tune.errors import InputError
 from attn_tune.problem.files import parse_json
 
 
-@click.command()
+@click.command(short_help="Write the winners as a bundle to deploy.")
 @click.option("-o", "--output", type=PATH, default="attn-tune-bundle", show_default=True, metavar="DIR")
-@click.option("--target", metavar="T", help="See attn-tune targets. [default: that of the latest search]")
+@target_with(help="See attn-tune targets. [default: that of the latest search]")
 @selection_options
 @click.option(
     "--format", "form", type=click.Choice(["library", "json", "source"]), default="library", show_default=True

@@ -1,16 +1,19 @@
 """Options that several commands take."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+from click.shell_completion import CompletionItem
 
 from attn_tune.errors import InputError
+from attn_tune.problem.presets import PRESETS
+from attn_tune.targets import ALIASES, BACKENDS
 
 if TYPE_CHECKING:
     from attn_tune.problem.workload import Workload
@@ -18,13 +21,29 @@ if TYPE_CHECKING:
 Named = TypeVar("Named")
 PATH = click.Path(path_type=Path, readable=False)
 
+
+def _completing(names: Collection[str]) -> Callable[[click.Context, click.Parameter, str], list[CompletionItem]]:
+    """For a shell. Where no name fits, it offers files."""
+
+    def complete(_context: click.Context, _option: click.Parameter, start: str) -> list[CompletionItem]:
+        return [CompletionItem(name) for name in names if name.startswith(start)] or [CompletionItem(start, "file")]
+
+    return complete
+
+
+target_with = partial(click.option, "--target", metavar="T", shell_complete=_completing([*BACKENDS, *ALIASES]))
+target_option = target_with(help="See attn-tune targets. [default: cuda, else llvm (cpu)]")
 db_option = click.option("--db", type=PATH, help="The database. [default: $ATTN_TUNE_DB, or the user's]")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-target_option = click.option("--target", metavar="T", help="See attn-tune targets. [default: cuda, else llvm (cpu)]")
 only_option = click.option("--only", metavar="GLOB", multiple=True, help="Keep the workloads whose names match.")
 
 _SELECTION_OPTIONS = [
-    click.option("--model", metavar="M", help="A preset, a config.json, its folder, or a Hugging Face id."),
+    click.option(
+        "--model",
+        metavar="M",
+        help="A preset, a config.json, its folder, or a Hugging Face id.",
+        shell_complete=_completing(PRESETS),
+    ),
     click.option("--workloads", "file", type=PATH, metavar="FILE", help="A JSON file of workloads."),
     only_option,
     click.option("--tensor-parallel", type=int, metavar="N", help="With --model: devices that share the heads."),

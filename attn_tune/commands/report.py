@@ -7,7 +7,7 @@ from attn_tune.commands.printing import print_json
 from attn_tune.errors import AttnTuneError, InputError
 
 
-@click.command()
+@click.command(short_help="Write one offline HTML page of plots.")
 @click.option("-o", "--output", type=PATH, default="attn-tune-report.html", show_default=True, metavar="FILE")
 @only_option
 @db_option

@@ -2,12 +2,12 @@ from pathlib import Path
 
 import click
 
-from attn_tune.commands.options import db_option, json_option, matching, only_option, skip_pytorch
+from attn_tune.commands.options import db_option, json_option, matching, only_option, skip_pytorch, target_with
 from attn_tune.commands.printing import print_winners
 
 
-@click.command()
-@click.option("--target", metavar="T", help="Only this target's devices.")
+@click.command(short_help="List the winners.")
+@target_with(help="Only this target's devices.")
 @only_option
 @db_option
 @json_option

@@ -15,7 +15,7 @@ from attn_tune.commands.printing import print_json
 from attn_tune.errors import WrongResultError
 
 
-@click.command()
+@click.command(short_help="Check kernels against the float64 reference.")
 @target_option
 @selection_options
 @click.option(

@@ -6,7 +6,7 @@ import click
 from attn_tune.commands.options import skip_pytorch, target_option
 
 
-@click.command()
+@click.command(short_help="Serve a device to searches on other machines.")
 @target_option
 @click.option("--rpc", required=True, metavar="[HOST:]PORT", help="The address of `search --rpc`.")
 @click.option("--listen", metavar="[HOST:]PORT", help="Where searches reach it. [default: a free port on loopback]")

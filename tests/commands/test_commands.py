@@ -2,18 +2,24 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 
 import pytest
-from runtime.examples import CPU, DECODE, DENSE, GPU, PEAKS, cli, default, plant, workload, workload_file
+from click.testing import CliRunner
+from runtime.examples import CPU, DECODE, DENSE, GPU, PEAKS, cli, default, plant, python, workload, workload_file
 from tuner.small import write_space
 
+import attn_tune as at
 from attn_tune.commands import main
+from attn_tune.commands.printing import print_table
 from attn_tune.errors import WrongResultError
 from attn_tune.measure.rig import Rig
+from attn_tune.problem.workload import read_workloads
 from attn_tune.targets import open_target
 from attn_tune.targets.llvm.device import CpuTarget
 
@@ -34,6 +40,48 @@ def printed(*argv):
 @pytest.mark.parametrize("name", main.commands)
 def test_help(name):
     assert name in cli("-h").stdout and ("--json" in cli(name, "--help").stdout) == (name != "worker")
+
+
+@pytest.mark.parametrize(
+    ("line", "offers"),
+    [("se", "plain,search"), ("show --target cp", "plain,cpu"), ("search --model fal", "plain,falcon-7b")],
+)
+def test_a_shell_completes(line, offers):
+    words = {"COMP_WORDS": f"attn-tune {line}", "COMP_CWORD": str(len(line.split()))}
+    assert CliRunner().invoke(main, env=words | {"_ATTN_TUNE_COMPLETE": "bash_complete"}).stdout.strip() == offers
+
+
+def test_help_and_version_import_nothing_heavy():
+    code = """
+        from attn_tune.commands import main
+        for arguments in (["--version"], ["--help"], ["search", "--help"]):
+            main(arguments, standalone_mode=False)
+        assert not sys.modules.keys() & {"numpy", "tvm_ffi", "rich"}
+    """
+    assert python(code).startswith(f"attn-tune, version {metadata.version('attn-tune')}\n")
+
+
+def test_a_terminal_gets_a_wrapped_table(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "20")
+    print_table("", ("name", ">µs"), [("[red]" + "x" * 20, "1.5")])
+    shown = capsys.readouterr().out
+    assert "[red]" in shown and shown.count("x") == 20 and "x" * 20 not in shown
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="linking needs a C compiler")
+def test_a_name_stays_text(tmp_path):
+    name = "../'); DROP TABLE trials; -- \"*/ $(touch x) {0} %s \x1b[2J\0\ud800"
+    Path("odd.json").write_text(json.dumps([DECODE.to_json() | {"name": name}]))
+    shown = name.encode("unicode_escape").decode()
+    plant(*read_workloads("odd.json"), default(DECODE))
+    assert shown in cli("show").stdout and shown in cli("explain", "--only", shown).stdout
+    assert shown in cli("verify", "--workloads", "odd.json").stdout
+
+    cli("export", "-o", "bundle")
+    assert {path.name for path in tmp_path.iterdir()} == {"odd.json", "bundle"}
+    assert [path.name for path in Path("bundle").iterdir() if b"DROP" in path.read_bytes()] == ["manifest.json"]
+    assert at.load("bundle").lookup(DECODE, "cpu").basis.name == shown
 
 
 def test_the_launcher_runs_from_the_checkout():
