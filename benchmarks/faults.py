@@ -33,10 +33,12 @@ import signal; from attn_tune.commands import main
 signal.signal(signal.SIGINT, signal.default_int_handler); print("started", flush=True); main()
 """
 SIGNALS = (signal.SIGKILL, signal.SIGINT, signal.SIGTERM)
-TRIALS, WORKER_SECONDS, SEARCH_SECONDS = 24, 10, 900
+POINTS, TRIALS, QUICK_TRIALS = 998, 24, 3  # so few trials that no search stalls
+WORKER_SECONDS, SEARCH_SECONDS = 10, 900
 MOST_GROWTH_MB = 16
 
 seed_option = click.option("--seed", default=0)
+quick_option = click.option("--quick", is_flag=True, help="A space so small that it needs no cost model.")
 
 
 def require(condition: object, fault: str) -> None:
@@ -51,17 +53,20 @@ def workload(number: int) -> dict[str, Any]:
 class Searches:
     """On one database. Their space has one build and many run-time values, so that trials are stored in quick turns."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, quick: bool) -> None:
+        points, self.budget = (QUICK_TRIALS - 1, QUICK_TRIALS) if quick else (POINTS, TRIALS)  # the default is one
         self._folder, self.db = folder, folder / "results.db"
         first = at.Workload.from_json(workload(0))
         knobs = default_config(first.spec, first.shape, open_target("cpu").device).knobs
-        lines = [f"{name} = {values}" for name, values in (knobs | {"partition_keys": list(range(1, 999))}).items()]
+        lines = [
+            f"{name} = {values}" for name, values in (knobs | {"partition_keys": list(range(1, points + 1))}).items()
+        ]
         (folder / "space.toml").write_text("\n".join(['family = "cpu"', "[knobs]", *lines]))
 
     @contextmanager
     def running(self, number: int) -> Iterator[subprocess.Popen[str]]:
         (self._folder / f"{number}.json").write_text(json.dumps([workload(number)]))
-        options = f"--target cpu --workloads {number}.json --space space.toml --trials {TRIALS} --db results.db"
+        options = f"--target cpu --workloads {number}.json --space space.toml --trials {self.budget} --db results.db"
         with subprocess.Popen(
             [sys.executable, "-c", COMMAND, "search", *options.split()],
             cwd=self._folder,
@@ -107,9 +112,9 @@ def _has_workers(parent: int) -> bool:
 
 
 @contextmanager
-def new_searches() -> Iterator[Searches]:
+def new_searches(quick: bool) -> Iterator[Searches]:
     with tempfile.TemporaryDirectory() as folder:
-        yield Searches(Path(folder))
+        yield Searches(Path(folder), quick)
 
 
 main = click.Group(help=__doc__)
@@ -117,11 +122,12 @@ main = click.Group(help=__doc__)
 
 @main.command(cls=Script)
 @click.option("--count", default=50)
+@quick_option
 @seed_option
-def kills(count: int, seed: int) -> None:
+def kills(count: int, quick: bool, seed: int) -> None:
     """Ends searches at random moments, by three signals in turn, and resumes each until it has a winner."""
     rng, killed, number = random.Random(seed), 0, 0
-    with new_searches() as searches:
+    with new_searches(quick) as searches:
         start = time.monotonic()
         with searches.running(number):
             pass
@@ -152,14 +158,15 @@ def counting_values(batch: int, kv_len: int) -> np.ndarray:
 
 @main.command(cls=Script)
 @click.option("--count", default=8)
-def crowd(count: int) -> None:
+@quick_option
+def crowd(count: int, quick: bool) -> None:
     """Starts searches together on a new database, while this process keeps reading it anew and serving."""
 
     def search(number: int) -> None:
         with searches.running(number):
             pass
 
-    with new_searches() as searches, ThreadPoolExecutor(count) as threads:
+    with new_searches(quick) as searches, ThreadPoolExecutor(count) as threads:
         running, served = [threads.submit(search, number) for number in range(count)], 0
         while not all(x.done() for x in running):
             searches.is_tuned(served % count)
@@ -169,8 +176,8 @@ def crowd(count: int) -> None:
         for number, outcome in enumerate(running):
             outcome.result()
             require(searches.is_tuned(number), f"search {number} has no winner")
-        require(len(searches.trials()) == count * TRIALS, "trials were lost")
-        print_json({"searches": count, "trials": count * TRIALS, "served": served})
+        require(len(searches.trials()) == count * searches.budget, "trials were lost")
+        print_json({"searches": count, "trials": count * searches.budget, "served": served})
 
 
 @main.command(cls=Script)

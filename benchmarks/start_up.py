@@ -123,6 +123,10 @@ def main(trials: tuple[int, ...], repeats: int, only: str, as_json: bool) -> Non
         shutil.rmtree(folder / "cache", ignore_errors=True)
         return inside(FIRST_CALL)
 
+    def warm_call() -> float:
+        inside(FIRST_CALL)
+        return inside(FIRST_CALL)
+
     def merge() -> float:
         (folder / "merged.db").unlink(missing_ok=True)
         return command("merge", "results.db", "--db", "merged.db")
@@ -133,13 +137,12 @@ def main(trials: tuple[int, ...], repeats: int, only: str, as_json: bool) -> Non
         add("attn-tune --help", partial(command, "--help"))
         add("attn-tune targets", partial(command, "targets"))
         add("first call, cold cache", cold_call)
-        add("first call, warm cache", partial(inside, FIRST_CALL))
+        add("first call, warm cache", warm_call)
         for count in trials:
             (folder / "results.db").unlink(missing_ok=True)
             fill(folder / "results.db", count)
             add(f"first look-up, {count} trials", partial(inside, FIRST_LOOKUP))
-            inside(FIRST_CALL)
-            add(f"first call, warm cache, {count} trials", partial(inside, FIRST_CALL))
+            add(f"first call, warm cache, {count} trials", warm_call)
             add(f"show, {count} trials", partial(command, "show"))
             add(f"explain, {count} trials", partial(command, "explain", "--target", "cpu", "--model", "llama3-8b"))
             add(f"merge, {count} trials", merge)

@@ -46,7 +46,7 @@ def shipped_space(family: str) -> SearchSpace:
 
 def read_spaces(path: Path, known: Mapping[str, SearchSpace]) -> dict[str, SearchSpace]:
     """A user's space, or a folder of them. A knob that a file leaves out keeps its values in `known`."""
-    files = sorted(path.glob("*.toml")) if path.is_dir() else [path]
+    files = sorted(path.glob("[!.]*.toml")) if path.is_dir() else [path]  # editors and macOS leave hidden twins
     if not files:
         raise InputError(f"{path} holds no .toml file")
     spaces = [read_document(file, partial(_parse, known=known), MAX_SPACE_BYTES) for file in files]
