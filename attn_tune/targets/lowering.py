@@ -10,7 +10,7 @@ from pathlib import Path
 import tvm
 from tvm.target import Target
 from tvm.tirx import PrimFunc, transform
-from tvm.tirx.build import split_host_device_mods, tir_to_runtime
+from tvm.tirx.build import codegen_build, split_host_device_mods, tir_to_runtime
 
 
 def split_kernels(function: PrimFunc, target: Target) -> tvm.IRModule:
@@ -29,8 +29,17 @@ def build_split(module: tvm.IRModule, target: Target) -> tvm.runtime.Module:
     with target:
         host, devices = split_host_device_mods(transform.MakePackedAPI()(module))
         host = transform.LowerIntrin()(transform.LowerTVMBuiltin()(host))
-        devices = {device: transform.LowerIntrin()(_may_alias(kernels)) for device, kernels in devices.items()}
-        return tir_to_runtime(host, devices, target.host)
+        return tir_to_runtime(host, {device: _lowered(kernels) for device, kernels in devices.items()}, target.host)
+
+
+def build_kernels(kernels: tvm.IRModule, target: Target) -> tvm.runtime.Module:
+    """Without host code."""
+    with target:
+        return codegen_build(_lowered(kernels), target)
+
+
+def _lowered(kernels: tvm.IRModule) -> tvm.IRModule:
+    return transform.LowerIntrin()(_may_alias(kernels))
 
 
 def _may_alias(kernels: tvm.IRModule) -> tvm.IRModule:

@@ -2,18 +2,11 @@
 
 import base64
 import json
-import os
-import queue
-import shutil
-import signal
-import subprocess
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
 import pytest
+from chromium import SECONDS, page
 from runtime.examples import cli, run, workload, workload_file
 
 import attn_tune as at
@@ -23,11 +16,6 @@ from attn_tune.problem.inputs import make_inputs
 from attn_tune.targets import open_target
 
 pytestmark = pytest.mark.needs("webgpu")
-SECONDS = 180
-FLAGS = (
-    "--headless --enable-unsafe-webgpu --use-webgpu-adapter=swiftshader --disable-gpu-watchdog --disable-quic "
-    "--no-first-run --disable-background-networking --disable-component-update --disable-sync"
-)
 # More tensors than a browser has bindings.
 OPTIONS = {
     "causal": True,
@@ -100,29 +88,9 @@ def without_splits(results, splits):
 
 @pytest.fixture(scope="module")
 def report(site):
-    if not (browser := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("ATTN_TUNE_TEST_ALL") else pytest.skip)("needs chromium")
-    shutil.copy(Path(__file__).with_name("browser.js"), site)
-    (site / "index.html").write_text('<script type="module" src="browser.js"></script>')
     (site / "jobs.json").write_text(json.dumps(jobs()))
-    posted = queue.Queue()
-
-    class Handler(SimpleHTTPRequestHandler):
-        def do_POST(self):
-            posted.put(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(204)
-            self.end_headers()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=site)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        flags = [*FLAGS.split(), f"--user-data-dir={site / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
-        process = subprocess.Popen([browser, *flags, f"http://127.0.0.1:{server.server_port}/"], process_group=0)
-        try:
-            found = posted.get(timeout=SECONDS)
-        finally:
-            os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-            server.shutdown()
+    with page(site, Path(__file__).with_name("browser.js")) as (posted, _):
+        found = posted.get(timeout=SECONDS)
     assert "error" not in found, found["error"]
     return found
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import platform
+from pathlib import Path
 
 import tvm
 from tvm import relax
@@ -12,6 +13,7 @@ from attn_tune.errors import InputError
 from attn_tune.integrations.relax.cache import creates_cache, with_our_kernels
 from attn_tune.integrations.relax.library import Library
 from attn_tune.integrations.relax.operators import as_kernel_call, is_attention
+from attn_tune.integrations.relax.web import TunedElsewhere
 from attn_tune.problem.fields import one_of
 from attn_tune.problem.files import as_path
 from attn_tune.runtime.sources import Tuned
@@ -28,19 +30,27 @@ def UseTunedAttention(
     """The pass that replaces attention operators and the kernels of paged KV caches. It goes before LegalizeOps.
 
     `target` is what the module will be compiled for, by default the current one. Kernels are built for this machine's
-    device of that kind, with the winners in the database `db`, by default the user's.
+    device of that kind, or on webgpu for the target's limits, with the winners in the database `db`, by default the
+    user's.
     """
     if (target := target or Target.current()) is None:
         raise InputError("UseTunedAttention needs a target: give it one, or make it inside `with target:`")
-    source, device = Tuned(None if db is None else as_path("db", db)), _device_of(Target(target))
+    source, device = _source_and_device(Target(target), None if db is None else as_path("db", db))
     source.table(device)  # a bad database or a missing compiler is an error, and no reason to leave calls to TVM
     return tvm.transform.module_pass(
         lambda module, _: rewrite(module, Library(source, device)), opt_level=0, name="UseTunedAttention"
     )
 
 
+def _source_and_device(target: Target, db: Path | None) -> tuple[Tuned, Device]:
+    if one_of("kind of target for Relax:", target.kind.name, ("cuda", "llvm", "webgpu")) == "webgpu":
+        source = TunedElsewhere(db)
+        return source, source.device_of(target)
+    return Tuned(db), _device_of(target)
+
+
 def _device_of(target: Target) -> Device:
-    device = open_target(one_of("kind of target for Relax:", target.kind.name, ("cuda", "llvm"))).device
+    device = open_target(target.kind.name).device
     if device.target == "cuda":
         wanted, present = (str(arch).rstrip("af") for arch in (target.attrs.get("arch", device.arch), device.arch))
     else:

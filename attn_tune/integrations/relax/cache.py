@@ -79,6 +79,10 @@ class _Cache:
     module: tvm.IRModule
     library: Library
 
+    @property
+    def _has_sliding_layers(self) -> bool:
+        return AttnKind.MHA_SLIDING in map(fixed, self.arguments[Slot.LAYER_KINDS].values)
+
     def _spec(self) -> Spec:
         heads_and_widths = (self.arguments[slot].value for slot in range(Slot.Q_HEADS, Slot.V_DIM + 1))
         dtype = str(self.arguments[Slot.LIKE].ty.dtype)
@@ -109,6 +113,8 @@ class _Cache:
         paged, mode, units = self._spec(), self.arguments[Slot.ROPE_MODE].value, self.library.device.units
         if paged.v_dim != paged.head_dim:
             raise InputError("its keys and values differ in width, which TVM's pages cannot hold")
+        if self._has_sliding_layers and self.library.is_for_browsers:
+            raise InputError("on WebGPU, TVM gives all layers the page lists of the sliding ones, and so wrong results")
         long_rope = isinstance(self.arguments[Slot.ROPE_FACTORS].ty, relax.TensorType)
         rope = None if mode == RopeMode.NONE or long_rope else rope_of_kernel(self.module[self.arguments[Slot.SPLIT]])
         inline = self._inline(rope, paged) if mode == RopeMode.INLINE else None
@@ -136,9 +142,8 @@ class _Cache:
     def _inline(self, rope: Rope | None, spec: Spec) -> Rope:
         if rope is None or rope.interleaved or rope.rotary_dim != spec.head_dim:
             raise InputError("with this scaling or rotary_dim, what its inline RoPE computes is not a plain rotation")
-        sliding_layers = AttnKind.MHA_SLIDING in map(fixed, self.arguments[Slot.LAYER_KINDS].values)
         scale_and_base = self.arguments[Slot.ROPE_SCALE].value, self.arguments[Slot.ROPE_THETA].value
-        if sliding_layers and scale_and_base != SLIDING_LAYERS_ROPE:
+        if self._has_sliding_layers and scale_and_base != SLIDING_LAYERS_ROPE:
             raise InputError("its inline RoPE has other frequencies in sliding layers than in the rest")
         return rope
 

@@ -16,6 +16,8 @@ from attn_tune.runtime.sources import Source, binary_of
 from attn_tune.space.device import Device
 from attn_tune.targets.binary import Binary
 from attn_tune.targets.compiling import symbol_of
+from attn_tune.targets.webgpu import TVM_WEB
+from attn_tune.targets.webgpu.tvm_web import system_library
 
 # Where no portfolio is taken whole, configs are looked up at these for the sizes that are symbolic.
 SIZES = ((1, 1024), (1, 8192), (32, 2048))  # sequences, and the keys of each
@@ -25,6 +27,7 @@ SHORT_ROWS, LONG_QUERIES = (16, 64), 1024  # of a sequence
 class Library:
     def __init__(self, source: Source, device: Device) -> None:
         self._source, self.device = source, device
+        self.is_for_browsers = device.arch.endswith(TVM_WEB)
         self._programs: dict[str, Program] = {}
 
     def routes(
@@ -54,7 +57,8 @@ class Library:
     def modules(self) -> list[tvm.runtime.Module]:
         if len(self._programs) > 1:
             fill_cache(self._programs.values(), self.device)
-        return [self._module(binary_of(program, self.device)) for program in self._programs.values()]
+        modules = [self._module(binary_of(program, self.device)) for program in self._programs.values()]
+        return [*modules, system_library()] if modules and self.is_for_browsers else modules
 
     def _module(self, binary: Binary) -> tvm.runtime.Module:
         with tempfile.TemporaryDirectory() as folder:

@@ -32,7 +32,7 @@ def as_kernel_call(call: relax.Call, library: Library) -> relax.Call:
     # takes a builtin's result.
     nothing = relax.call_pure_packed("vm.builtin.null_value", ty_args=relax.AnyType())
     inputs = list(call.args)[:5]  # the greatest lengths, which follow the offsets, are not needed
-    arguments = [tvm.tirx.FloatImm("float64", scale), relax.prim_value(window or 0), *inputs, nothing]
+    arguments = [tvm.tirx.FloatImm("float64", scale), relax.prim_value(window or 0), *inputs, nothing, nothing]
     kernel = library.function(RelaxAttention(spec, alignment, routes, library.device.units))
     return relax.call_dps_packed(kernel, arguments, call.ty)
 

@@ -4,13 +4,15 @@ A kernel gets each tensor as a buffer and a byte offset, which is negative if th
 declared depends on all of its accesses, so the body is generated with placeholders, and those are replaced afterwards.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import tvm_ffi
 from tvm import ir, tirx
 from tvm.tirx.script import builder as T
 
-from attn_tune.kernels.addresses import GATHER_FUNCTION, GATHERED, OFFSET_BITS, WORD_BYTES
+from attn_tune.kernels.addresses import WORD_BYTES
 from attn_tune.kernels.arguments import ALIGNED_ROWS
 from attn_tune.kernels.emit import (
     Expr,
@@ -24,7 +26,6 @@ from attn_tune.kernels.emit import (
     pick,
     reinterpret,
     require,
-    select,
     widened,
 )
 from attn_tune.kernels.memory import Memory, pointer_type
@@ -32,6 +33,16 @@ from attn_tune.problem.dtypes import item_bytes
 
 LOAD, STORE = "attn_tune_load", "attn_tune_store"
 MOST_WORDS = 4
+
+
+class Host(Protocol):
+    """How host code finds buffers. Each comes as an address, and a tensor's start in it as the kernel takes it."""
+
+    def buffers_of(self, memories: Sequence[Memory], written: int) -> list[tuple[Expr, Expr]]:
+        """Each tensor's own, and its start. The kernel writes to the first `written`."""
+
+    def gathered(self, memories: Sequence[Memory]) -> tuple[Expr, list[Expr]]:
+        """One with a copy of them all, and their starts."""
 
 
 @dataclass
@@ -112,25 +123,24 @@ class Bindings:
     def store(self, memory: Memory, offset: Expr, value: Expr) -> None:
         self.store_words(memory, offset, bits_as(let("value", value), "uint32"), 1)
 
-    def pass_tensors(self) -> list[tuple[Expr, list[_Tensor]]]:
+    def pass_tensors(self, host: Host) -> list[tuple[Expr, list[_Tensor]]]:
         """In host code. Gives each buffer with the tensors that are in it."""
         ranked = sorted(self._tensors, key=lambda x: (not x.written, -x.width, x.memory.dtype == "int32"))
-        own = len(ranked) if len(ranked) <= self._most else self._most - 1
-        buffers = []
-        for tensor in ranked[:own]:
-            address = let("address", reinterpret("uint64", tensor.memory.pointer))
-            start = cast(address & cast(2**OFFSET_BITS - 1, "uint64"), self._offset_type)
-            T.add_to_parent(tirx.Bind(tensor.start, select(address == 0, -1, start)))
+        count = len(ranked) if len(ranked) <= self._most else self._most - 1
+        own, rest, buffers = ranked[:count], ranked[count:], []
+        found = host.buffers_of([tensor.memory for tensor in own], sum(tensor.written for tensor in own))
+        for tensor, (address, start) in zip(own, found, strict=True):
+            T.add_to_parent(tirx.Bind(tensor.start, start))
             if tensor.written:
                 self._require_whole_words(tensor)
             buffers.append((_handle(f"{tensor.memory.pointer.name}_words", address, tensor.width), [tensor]))
-        for tensor in ranked[own:]:
-            assert not tensor.written
-            start = T.call_packed(GATHER_FUNCTION, tensor.memory.pointer)
-            T.add_to_parent(tirx.Bind(tensor.start, cast(let("start", start), self._offset_type)))
-            tensor.width = 1
-        if ranked[own:]:
-            buffers.append((_handle("gathered", cast(GATHERED << OFFSET_BITS, "uint64"), 1), ranked[own:]))
+        if rest:
+            address, starts = host.gathered([tensor.memory for tensor in rest])
+            for tensor, start in zip(rest, starts, strict=True):
+                assert not tensor.written
+                T.add_to_parent(tirx.Bind(tensor.start, start))
+                tensor.width = 1
+            buffers.append((_handle("gathered", address, 1), rest))
         return buffers
 
     @staticmethod

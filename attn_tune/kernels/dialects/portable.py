@@ -5,7 +5,8 @@ No block waits for another, and nothing needs a type narrower than 32 bits, so t
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,14 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
-from attn_tune.kernels.addresses import OFFSET_BITS, SCRATCH_FUNCTION, TABLE_FUNCTION, WORD_BYTES
+from attn_tune.kernels.addresses import (
+    GATHER_FUNCTION,
+    GATHERED,
+    OFFSET_BITS,
+    SCRATCH_FUNCTION,
+    TABLE_FUNCTION,
+    WORD_BYTES,
+)
 from attn_tune.kernels.dialects.arithmetic import bfloat16_bits, cos_sin_of_turns, float16_bits
 from attn_tune.kernels.dialects.bindings import MOST_WORDS, Bindings
 from attn_tune.kernels.dialects.dialect import Floats, Launch, Place, ScalarDialect
@@ -33,6 +41,7 @@ from attn_tune.kernels.emit import (
     minimum,
     pick,
     reinterpret,
+    select,
     when,
 )
 from attn_tune.kernels.memory import Memory, current_binder, pointer_type
@@ -76,7 +85,7 @@ class PortableDialect(ScalarDialect):
         with IRBuilder() as builder, T.prim_func():
             with kernel_scope(self.offset_type, "my_"), holding(current_binder, self._bindings):
                 launch.body(place)
-        body, buffers = _with_exact_constants(builder.get().body), self._bindings.pass_tensors()
+        body, buffers = _with_exact_constants(builder.get().body), self._bindings.pass_tensors(self)
         with T.launch_thread("blockIdx.x", blocks) as block, T.launch_thread("threadIdx.x", launch.threads) as thread:
             T.add_to_parent(tirx.Bind(place.block, block))
             T.add_to_parent(tirx.Bind(place.thread, thread))
@@ -85,14 +94,25 @@ class PortableDialect(ScalarDialect):
     def elementwise_blocks(self, count: Expr, units: Expr) -> tuple[Expr, int]:
         return minimum(divide_up(count, ELEMENTWISE_THREADS), MOST_BLOCKS), ELEMENTWISE_THREADS
 
-    def borrowed(self, table: Sequence[int], floats: int) -> tuple[Memory, Memory]:
+    def buffers_of(self, memories: Sequence[Memory], written: int) -> list[tuple[Expr, Expr]]:
+        addresses = (let("address", reinterpret("uint64", memory.pointer)) for memory in memories)
+        return [
+            (x, select(x == 0, -1, cast(x & cast(2**OFFSET_BITS - 1, "uint64"), self.offset_type))) for x in addresses
+        ]
+
+    def gathered(self, memories: Sequence[Memory]) -> tuple[Expr, list[Expr]]:
+        starts = (let("start", T.call_packed(GATHER_FUNCTION, memory.pointer)) for memory in memories)
+        return cast(GATHERED << OFFSET_BITS, "uint64"), [cast(start, self.offset_type) for start in starts]
+
+    @contextmanager
+    def borrowed(self, table: Sequence[int], floats: int) -> Iterator[tuple[Memory, Memory]]:
         """In host code: a table of int32 values, and float32 scratch, from the launcher."""
 
         def memory(name: str, dtype: str, number: Expr) -> Memory:
             address = cast(let("number", number), "uint64") << cast(OFFSET_BITS, "uint64")
             return Memory(let(name, reinterpret(pointer_type(dtype), address)), dtype)
 
-        return (
+        yield (
             memory("table", "int32", T.call_packed(TABLE_FUNCTION, *table)),
             memory("partials", "float32", T.call_packed(SCRATCH_FUNCTION, floats)),
         )

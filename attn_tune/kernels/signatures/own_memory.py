@@ -8,22 +8,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from attn_tune.kernels.dialects.cuda import EMPTY
 from attn_tune.kernels.dialects.dialect import Dialect
 from attn_tune.kernels.dialects.portable import PortableDialect
+from attn_tune.kernels.dialects.workspace import allocate, release, static_word
 from attn_tune.kernels.emit import (
     Cell,
     Expr,
     all_of,
     cast,
-    emit,
     let,
     reinterpret,
     repeat_while,
-    require,
     select,
     when,
 )
@@ -46,31 +44,24 @@ def own_memory(
 ) -> Iterator[OwnMemory]:
     """`table` holds the given int32 values. `floats` and `words` are as from Tiling.scratch_size."""
     if isinstance(dialect, PortableDialect):  # whose kernels use no counters
-        values, partials = dialect.borrowed(table, floats)
-        yield OwnMemory(values, values, partials)
+        with dialect.borrowed(table, floats) as (values, partials):
+            yield OwnMemory(values, values, partials)
         return
     counters_at = ceil_to(len(table), ALIGNMENT_WORDS)
     partials_at = counters_at + ceil_to(words, ALIGNMENT_WORDS)
     size = partials_at + floats
     if dialect.is_host:
-        block = _allocate(HOST, 0, 4 * size)
+        block = allocate(HOST, 0, 4 * size)
         _store_table(_at(block, "int32"), table)
     else:
         block = _block_of_stream(dialect, device_id, table, partials_at, size)
     yield OwnMemory(_at(block, "int32"), _at(block, "int32", counters_at), _at(block, "float32", partials_at))
     if dialect.is_host:
-        emit(T.TVMBackendFreeWorkspace(HOST, 0, reinterpret("handle", block)))
+        release(HOST, 0, block)
 
 
 def _at(address: Expr, dtype: str, words: int = 0) -> Memory:
     return Memory(let("own", reinterpret(pointer_type(dtype), address + cast(4 * words, "uint64"))), dtype)
-
-
-def _allocate(device_type: int, device_id: Expr, size: int) -> Expr:
-    pointer = T.TVMBackendAllocWorkspace(device_type, device_id, cast(size, "uint64"), 0, 32)
-    address = let("address", reinterpret("uint64", pointer))
-    require(address != 0, f"there is no room for {size} bytes of scratch")
-    return address
 
 
 def _store_table(memory: Memory, table: Sequence[int]) -> None:
@@ -80,7 +71,7 @@ def _store_table(memory: Memory, table: Sequence[int]) -> None:
 
 def _block_of_stream(dialect: Dialect, device_id: Expr, table: Sequence[int], partials_at: int, size: int) -> Expr:
     """The list takes no lock. An entry is whole before it joins, and one that is lost in a race is made again."""
-    head = _at(let("head", reinterpret("uint64", tirx.call_intrin("handle", "tirx.tvm_static_handle"))), "uint64")
+    head = static_word("uint64")
     stream = T.call_extern("handle", "TVMFFIEnvGetStream", dialect.dlpack_device, device_id)
     owner = {STREAM: let("stream", reinterpret("uint64", stream)), DEVICE: cast(device_id, "uint64")}
     address, block = Cell("entry", head.load(0)), Cell("block", 0, "uint64")
@@ -89,8 +80,8 @@ def _block_of_stream(dialect: Dialect, device_id: Expr, table: Sequence[int], pa
         block.value = select(all_of(*(entry.load(i) == value for i, value in owner.items())), entry.load(BLOCK), 0)
         address.value = entry.load(NEXT)
     with when(block.value == 0):
-        block.value = _allocate(dialect.dlpack_device, device_id, 4 * size)
-        address.value = _allocate(HOST, 0, 8 * len(ENTRY))
+        block.value = allocate(dialect.dlpack_device, device_id, 4 * size)
+        address.value = allocate(HOST, 0, 8 * len(ENTRY))
         entry, memory = _at(address.value, "uint64"), _at(block.value, "int32")
         for index, value in (owner | {NEXT: head.load(0), BLOCK: block.value}).items():
             entry.store(index, value)

@@ -50,7 +50,8 @@ class RelaxAttention(Program):
             tensors.append(TensorArgument("bias", (spec.mask,), (batch, spec.q_heads, q_len, KV_LEN), broadcasts=True))
         if spec.layout == "ragged":
             tensors += [TensorArgument(name, INDEX_DTYPES, (OFFSETS,)) for name in ("seqstart_q", "seqstart_k")]
-        tensors.append(TensorArgument("nothing", ("int32",), (1,), optional=True))
+        # Both are None. They are two since a browser takes no lengths from a buffer that may be written.
+        tensors += [TensorArgument(name, ("int32",), (1,), optional=True) for name in ("no_lengths", "no_lse")]
         tensors.append(TensorArgument("out", floats, (batch, q_len, spec.q_heads, spec.v_dim), rows=True, written=True))
         return Arguments(tuple(tensors), {}, spec.aligned)
 
@@ -61,7 +62,7 @@ class RelaxAttention(Program):
         spec, given = self.spec, Unpacked(self.arguments, dialect)
         q, k, v, out = (given.memories[name] for name in ("q", "k", "v", "out"))
         batch, q_len, kv_len = given.sizes["batch"], given.sizes.get("q_len", 1), given.sizes["kv_len"]
-        absent, place = given.indices("nothing"), ALIGNMENTS[self.alignment]
+        absent, place = given.indices("no_lengths"), ALIGNMENTS[self.alignment]
         keys: Keys
         if spec.layout == "dense":
             tokens = let("tokens", cast(minimum(cast(batch, "int64") * q_len, 2**30), "int32"))
@@ -80,7 +81,7 @@ class RelaxAttention(Program):
             by_token_and_head(k, "NHD"),
             by_token_and_head(v, "NHD"),
             out,
-            LogSumExp(Memory(absent.words.pointer, "float32", (0, 0, 0), optional=True), 1.0),
+            LogSumExp(Memory(given.memories["no_lse"].pointer, "float32", (0, 0, 0), optional=True), 1.0),
             scale,
             self.units,
             tables=tuple(given.table(name) for name in ("seqstart_q", "seqstart_k") if name in given.memories),

@@ -1,9 +1,12 @@
 """The signatures of the steps around attention in TVM's PagedKVCache: splitting fused QKV, appending and merging."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from attn_tune.kernels.arguments import TOKENS, Arguments, TensorArgument
 from attn_tune.kernels.dialects.dialect import Dialect
+from attn_tune.kernels.dialects.portable import PortableDialect
 from attn_tune.kernels.emit import (
     INFINITY,
     Expr,
@@ -27,6 +30,8 @@ from attn_tune.kernels.scatter import scatter_tokens
 from attn_tune.kernels.signatures.own_memory import own_memory
 from attn_tune.kernels.signatures.tvm_cache import EMPTY_LSE, INT32, halves_of, pages_argument
 from attn_tune.kernels.signatures.unpack import Unpacked
+
+Index = tuple[Expr, Expr]  # a row's token and head
 
 
 @dataclass(frozen=True)
@@ -91,30 +96,67 @@ class CacheMerge(Program):
         return Arguments(tuple(tensors), {}, True)
 
     def emit(self, dialect: Dialect) -> None:
-        given, lanes, columns = Unpacked(self.arguments, dialect), dialect.lanes, dialect.columns
-        memories, tokens = given.memories, given.sizes["tokens"]
-        require(cast(tokens, "int64") * self.heads * lanes < 2**30, "a call may merge at most 2^25 rows")
-
-        def body(item: Expr) -> None:
-            """A row belongs to lanes that run in step. Only the first reads its log-sum-exp, which it then replaces."""
-            row, lane = let("row", divide(item, lanes)), let("lane", remainder(item, lanes))
-            index = let("token", divide(row, self.heads)), let("head", remainder(row, self.heads))
-
-            def top_of(lse: Memory) -> Expr:
-                own = guarded(lane == 0, lse.load(lse.offset(*index)), 0.0)
-                value = let("lse", bits_as(dialect.from_lane(bits_as(own, "int32"), 0), "float32"))
-                return let("top", select(value == EMPTY_LSE, -INFINITY, value))
-
-            parts = [(top_of(memories[f"lse{suffix}"]), memories[f"out{suffix}"]) for suffix in ("", "_other")]
-            with stride_loop("column", lane * columns, self.dim, lanes * columns) as column:
-                states = [
-                    State(top, 1.0, dialect.load_floats(out, out.offset(*index) + column, columns, aligned=True))
-                    for top, out in parts
-                ]
-                state, out = combine(dialect, states), memories["out"]
-                dialect.store_floats(out, out.offset(*index) + column, normalized(state), aligned=True)
-                with when(column == 0):
-                    store_lse(LogSumExp(memories["lse"], 1.0, EMPTY_LSE), index, state)
-
+        given = Unpacked(self.arguments, dialect)
+        merge, tokens = _Merge(self, dialect, given.memories), given.sizes["tokens"]
+        portable = isinstance(dialect, PortableDialect)
+        threads = self.dim // dialect.columns if portable else dialect.lanes  # of a row
+        most = 2**30 // threads
+        require(cast(tokens, "int64") * self.heads < most, f"a call may merge at most {most:,} rows")
+        steps = [(threads, merge.columns), (1, merge.lse)] if portable else [(threads, merge.in_step)]
         with when(tokens > 0):
-            dialect.launch([dialect.elementwise(let("items", tokens * self.heads * lanes), self.units, body)])
+            for each, step in steps:
+                body = partial(self._in_row, each, step)
+                dialect.launch([dialect.elementwise(let("items", tokens * self.heads * each), self.units, body)])
+
+    def _in_row(self, threads: int, step: Callable[[Index, Expr], None], item: Expr) -> None:
+        row, lane = let("row", divide(item, threads)), let("lane", remainder(item, threads))
+        step((let("token", divide(row, self.heads)), let("head", remainder(row, self.heads))), lane)
+
+
+@dataclass(frozen=True)
+class _Merge:
+    """A row's log-sum-exp may be replaced only when all of its threads have read it.
+
+    Where they cannot be relied on to run in step, a second launch does that.
+    """
+
+    program: CacheMerge
+    dialect: Dialect
+    memories: dict[str, Memory]
+
+    def in_step(self, index: Index, lane: Expr) -> None:
+        """The first lane alone reads it."""
+        dialect = self.dialect
+
+        def shared(value: Expr) -> Expr:
+            return bits_as(dialect.from_lane(bits_as(guarded(lane == 0, value, 0.0), "int32"), 0), "float32")
+
+        tops, columns = self._tops(index, shared), dialect.columns
+        with stride_loop("column", lane * columns, self.program.dim, dialect.lanes * columns) as column:
+            state = self._join(index, column, tops)
+            with when(column == 0):
+                self._store_lse(index, state)
+
+    def columns(self, index: Index, part: Expr) -> None:
+        self._join(index, part * self.dialect.columns, self._tops(index))
+
+    def lse(self, index: Index, _: Expr) -> None:
+        self._store_lse(index, combine(self.dialect, [State(top, 1.0, []) for top in self._tops(index)]))
+
+    def _tops(self, index: Index, read: Callable[[Expr], Expr] = lambda value: value) -> list[Expr]:
+        lses = (self.memories[name] for name in ("lse", "lse_other"))
+        values = (let("lse", read(lse.load(lse.offset(*index)))) for lse in lses)
+        return [let("top", select(value == EMPTY_LSE, -INFINITY, value)) for value in values]
+
+    def _join(self, index: Index, column: Expr, tops: list[Expr]) -> State:
+        dialect, outs = self.dialect, [self.memories[name] for name in ("out", "out_other")]
+        states = [
+            State(top, 1.0, dialect.load_floats(out, out.offset(*index) + column, dialect.columns, aligned=True))
+            for top, out in zip(tops, outs, strict=True)
+        ]
+        state = combine(dialect, states)
+        dialect.store_floats(outs[0], outs[0].offset(*index) + column, normalized(state), aligned=True)
+        return state
+
+    def _store_lse(self, index: Index, state: State) -> None:
+        store_lse(LogSumExp(self.memories["lse"], 1.0, EMPTY_LSE), index, state)

@@ -12,8 +12,10 @@ from tvm import tirx
 from tvm.ir import PointerType, PrimType
 from tvm.tirx.script import builder as T
 
+from attn_tune.kernels.addresses import OFFSET_BITS
 from attn_tune.kernels.arguments import ALIGNED_ROWS, Arguments, Size, TensorArgument
 from attn_tune.kernels.dialects.dialect import Dialect
+from attn_tune.kernels.dialects.tvm_web import TvmWebDialect
 from attn_tune.kernels.emit import (
     Expr,
     absolute,
@@ -66,11 +68,15 @@ def _identifier(name: str) -> str:
     return name.replace("[", "_").replace("]", "")
 
 
+def _reach(extents: list[Expr], strides: list[Expr]) -> Expr:
+    """From the first element to the last."""
+    return sum((extent - 1) * stride for extent, stride in zip(extents, strides, strict=True))
+
+
 def _gapless_run(data: Expr, extents: list[Expr], strides: list[Expr], item_size: int) -> tuple[Expr, Expr]:
     """The addresses that a tensor is sure to cover: all of it if it has no gaps, else its first row."""
     count = let("count", math.prod(extents))
-    reach = sum((extent - 1) * stride for extent, stride in zip(extents, strides, strict=True))
-    run = select(any_of(count == 0, reach + 1 == count), count, extents[-1])
+    run = select(any_of(count == 0, _reach(extents, strides) + 1 == count), count, extents[-1])
     return data, data + cast(run * item_size, "uint64")
 
 
@@ -79,6 +85,7 @@ class Unpacked:
 
     def __init__(self, arguments: Arguments, dialect: Dialect) -> None:
         self._aligned, self._dlpack_device = arguments.aligned and not dialect.is_host, dialect.dlpack_device
+        self._web = dialect if isinstance(dialect, TvmWebDialect) else None  # where `data` is a buffer's number
         handles = {tensor.name: T.arg(f"{tensor.name}_tensor", T.handle()) for tensor in arguments.tensors}
         self.scalars = {name: T.arg(name, tirx.Var(name, dtype)) for name, dtype in arguments.scalars.items()}
         self.sizes: dict[str, Expr] = {}
@@ -163,7 +170,8 @@ class Unpacked:
 
         extents, strides = self._axes(tensor, given, rank, address(_Field.SHAPE), address(_Field.STRIDES))
         check(all_of(*map(partial(self._matches, tensor), tensor.shape, extents)), f"be {tensor.needs}")
-        data = let("data", address(_Field.DATA) + field(_Field.BYTE_OFFSET, "uint64"))
+        base, offset = address(_Field.DATA), field(_Field.BYTE_OFFSET, "uint64")
+        data = let("data", (base << cast(OFFSET_BITS, "uint64") if self._web else base) + offset)
         self._extents[name] = extents
         empty = any_of(*(extent == 0 for extent in extents))
         if tensor.rows:
@@ -176,7 +184,11 @@ class Unpacked:
             starts = [cast(data, "int64"), *(stride * item_bytes(tensor.dtypes[0]) for stride in strides[:-1])]
             aligned = all_of(*((start & ALIGNMENT_BYTES - 1) == 0 for start in starts))
             check(any_of(empty, aligned), f"{ALIGNED_ROWS} {ALIGNMENT_BYTES} bytes")
-        pointer = let(_identifier(name), reinterpret(pointer_type(tensor.dtypes[0]), data))
+        if self._web:
+            size = let("size", select(empty, 0, (_reach(extents, strides) + 1) * cast(bits >> 3, "int64")))
+            pointer = self._web.located(_identifier(name), tensor.dtypes[0], base, offset, size)
+        else:
+            pointer = let(_identifier(name), reinterpret(pointer_type(tensor.dtypes[0]), data))
         self.memories[name], self._bits[name] = (
             Memory(pointer, tensor.dtypes[0], tuple(strides), optional=tensor.optional),
             bits,

@@ -14,7 +14,7 @@ from attn_tune.targets.binary import cpu_threads
 from attn_tune.targets.buffers import Buffer, BufferTarget, Command, Copy, Dispatch
 from attn_tune.targets.device_code import BUFFER, WRITTEN_BUFFER, DeviceCode, Kernel
 from attn_tune.targets.target import Target
-from attn_tune.targets.webgpu import PLAIN_ARCH
+from attn_tune.targets.webgpu import arch_of
 
 try:
     import wgpu
@@ -54,10 +54,9 @@ class WebGpuTarget(BufferTarget):
         shared_bytes = min(offered["max-compute-workgroup-storage-size"], SHARED_BYTES)
         self.gpu = adapter.request_device_sync(required_features=sorted(features))
         lanes = LEAST_LANES.get(info["vendor_id"], 4) if "subgroup" in features else 1
-        arch = PLAIN_ARCH if lanes == 1 else f"{PLAIN_ARCH}-subgroups{lanes}"
         name, self.is_host = f"{info['device']} through {info['backend_type']}", info["adapter_type"] == "CPU"
         super().__init__(
-            Device("webgpu", name, arch, UNITS[info["adapter_type"]], lanes, shared_bytes), index, most_bytes
+            Device("webgpu", name, arch_of(lanes), UNITS[info["adapter_type"]], lanes, shared_bytes), index, most_bytes
         )
 
     def allocate(self, size: int) -> Buffer:

@@ -1,7 +1,12 @@
 import pytest
+from integrations.relax.browser import Browser
 from places import Place
 
 
 @pytest.fixture
-def place(request):
-    return Place.open(request.param, request.node.name)
+def place(request, tmp_path):
+    if request.param == "browser":
+        with Browser.open(tmp_path) as browser:
+            yield browser
+    else:
+        yield Place.open(request.param, request.node.name)

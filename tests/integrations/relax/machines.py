@@ -1,4 +1,4 @@
-"""Compiles Relax modules with our kernels, for a CPU, the emulator or a GPU."""
+"""Compiles Relax modules with our kernels, for a CPU, the emulator, a GPU or a browser."""
 
 import itertools
 import re
@@ -11,6 +11,7 @@ import tvm_ffi
 from emulator.build import Kernel
 from emulator.target import EmulatedGpu, _HostMemoryDialect
 from emulator.tensor_maps import with_emulated_encoder
+from integrations.relax.browser import Browser
 from tvm import relax
 
 from attn_tune.integrations.relax import UseTunedAttention, rewrite
@@ -81,13 +82,17 @@ def _registered(target, program):
 
 
 def tvm_target(place):
+    if isinstance(place, Browser):
+        return place.tvm_target
     on_gpu = place.target.ffi_device != tvm.cpu()
     return tvm.target.Target.from_device(tvm.cuda()) if on_gpu else tvm.target.Target("llvm")
 
 
 def machine_for(module, place):
-    """On a GPU, just as a user would."""
+    """On a GPU and in a browser, just as a user would."""
     target = tvm_target(place)
+    if isinstance(place, Browser):
+        return place.load(tvm.compile(UseTunedAttention(target)(module), target))
     on_gpu = target.kind.name == "cuda"
     module = (
         UseTunedAttention(target)(module)
@@ -97,5 +102,13 @@ def machine_for(module, place):
     return relax.VirtualMachine(tvm.compile(module, target), place.target.ffi_device)
 
 
+def upload(place, array):
+    return place.upload(array) if isinstance(place, Browser) else tvm.runtime.tensor(array, place.target.ffi_device)
+
+
+def global_function(place, name):
+    return place.global_function(name) if isinstance(place, Browser) else tvm.get_global_func(name)
+
+
 def run(function, place, *arrays):
-    return function(*(tvm.runtime.tensor(array, place.target.ffi_device) for array in arrays))
+    return function(*(upload(place, array) for array in arrays))

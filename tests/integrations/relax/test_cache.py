@@ -9,7 +9,8 @@ from functools import cache
 import numpy as np
 import pytest
 import tvm
-from integrations.relax.machines import LazyLibrary, OneBuild, machine_for, tvm_target
+from integrations.relax.browser import WEB, Browser
+from integrations.relax.machines import LazyLibrary, OneBuild, global_function, machine_for, tvm_target, upload
 from places import on
 from tvm import relax
 from tvm.relax.frontend.nn.llm import kv_cache
@@ -17,7 +18,7 @@ from tvm.relax.frontend.nn.llm.kv_cache import RopeMode
 from tvm_ffi import Shape
 
 from attn_tune import Rope
-from attn_tune.integrations.relax import rewrite
+from attn_tune.integrations.relax import UseTunedAttention, rewrite
 from attn_tune.integrations.relax.rope import rope_of_kernel
 from attn_tune.kernels.signatures.tvm_cache_steps import CacheSplit
 from attn_tune.problem.call import Call
@@ -49,7 +50,7 @@ class Model:
 
 
 @cache
-def stock_module(model, target):
+def stock_module(model, target, dtype="float16"):
     builder, layers = relax.BlockBuilder(), len(model.kinds)
     scaling = SCALINGS[model.scaling] | {"rope_type": model.scaling} if model.scaling else {}
     heads = layers, model.q_heads, model.kv_heads, model.dim, model.v_dim, 24, 16
@@ -62,7 +63,7 @@ def stock_module(model, target):
             *heads,
             *rope,
             False,
-            "float16",
+            dtype,
             tvm.target.Target(target),
             layer_sliding_window_size=LAYER_WINDOW,
         )
@@ -70,30 +71,27 @@ def stock_module(model, target):
     return builder.finalize()
 
 
-def builtin(name):
-    kind = "kv_state" if name.endswith(("sequence", "forward", "popn")) else "attention_kv_cache"
-    return tvm.get_global_func(f"vm.builtin.{kind}_{name}")
-
-
 class Served:
     """Keeps unrotated keys and values as [tokens, layers, heads, dim]."""
 
     def __init__(self, model, place, module=None):
-        self.model, self.device, self.rng = model, place.target.ffi_device, np.random.default_rng(0)
-        self._machine = machine_for(module or stock_module(model, str(tvm_target(place))), place)
+        self.model, self.place, self.rng = model, place, np.random.default_rng(0)
+        self.dtype = "float32" if isinstance(place, Browser) else "float16"  # TVM's kernels would need shader-f16
+        self._machine = machine_for(module or stock_module(model, str(tvm_target(place)), self.dtype), place)
         self.cache, self.kept = self._machine["create"](), {}
 
     def do(self, name, *arguments):
-        return builtin(name)(self.cache, *arguments)
+        kind = "kv_state" if name.endswith(("sequence", "forward", "popn")) else "attention_kv_cache"
+        return global_function(self.place, f"vm.builtin.{kind}_{name}")(self.cache, *arguments)
 
     def random(self, *shape):
-        return self.rng.standard_normal(shape).astype(np.float16)
+        return self.rng.standard_normal(shape).astype(self.dtype)
 
     def upload(self, array):
-        return tvm.runtime.tensor(np.ascontiguousarray(array), self.device)
+        return upload(self.place, np.ascontiguousarray(array))
 
-    def blank(self, *shape, dtype="float16"):
-        return self.upload(np.full(shape, np.nan, dtype))
+    def blank(self, *shape, dtype=None):
+        return self.upload(np.full(shape, np.nan, dtype or self.dtype))
 
     def fork(self, parent, child, length):
         self.do("fork_sequence", parent, child, length)
@@ -152,7 +150,7 @@ def check(out, q, k, v, sees, lse=None, **options):
 LAYERED = Model(("mha", "mha"), scaling="llama3")
 
 
-@on("cpu", "emulator-wgmma", "gpu")
+@on("cpu", "emulator-wgmma", "gpu", "browser")
 def test_prefill_decode_and_forks(place):
     served = Served(LAYERED, place)
     for lengths in ({0: 300, 1: 1, 2: 16}, {0: 1, 1: 1, 2: 1}, {2: 5, 0: 5}):
@@ -202,7 +200,7 @@ def test_window_with_sinks_and_inline_rope(place):
 
 def latent_module(model, place):
     """TVM has MLA for GPUs only. Of those kernels, the one that the pass leaves is not called here."""
-    if tvm_target(place).kind.name == "cuda":
+    if tvm_target(place).kind.name != "llvm":
         return None
     module = stock_module(model, "cuda").clone()
     for name in module.get_global_vars():
@@ -211,7 +209,7 @@ def latent_module(model, place):
     return module
 
 
-@on("cpu", "gpu")
+@on("cpu", "gpu", "browser")
 def test_latent_attention(place):
     model = Model(("mla",), RopeMode.NONE, q_heads=8, kv_heads=1, dim=80, v_dim=64)
     served = Served(model, place, latent_module(model, place))
@@ -231,7 +229,8 @@ def test_latent_attention(place):
             for keys in ((k, v), other):
                 parts += [served.blank(total, 8, 16), served.blank(total, 8, dtype="f4")]
                 served.do("self_attention", 0, 0.1, *map(served.upload, (q, *keys)), *parts[-2:])
-            out, lse = served.do("merge_attn_output_inplace", *parts)
+            served.do("merge_attn_output_inplace", *parts)
+            out, lse = parts[:2]
             for own in rows.values():
                 both = [np.concatenate([first[own], second[own]]) for first, second in zip((k, v), other, strict=True)]
                 sees = np.tile(np.tri(len(q[own]), dtype=bool), 2)
@@ -258,6 +257,13 @@ def test_a_scaling_that_is_no_rotation_stays_with_tvm(caplog):
     with caplog.at_level(logging.WARNING, "attn_tune"):
         assert swapped(replace(model, mode=RopeMode.INLINE))[1] == []
     assert "not a plain rotation" in caplog.text
+
+
+def test_sliding_layers_stay_with_tvm_in_a_browser(caplog):
+    module = stock_module(Model(("mha_sliding", "mha"), scaling="gptj", rotary_dim=16), "llvm")
+    with caplog.at_level(logging.WARNING, "attn_tune"):
+        tvm.ir.assert_structural_equal(UseTunedAttention(WEB)(module), module)
+    assert "page lists" in caplog.text
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

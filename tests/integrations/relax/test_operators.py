@@ -1,26 +1,31 @@
 import logging
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tvm
 import tvm_ffi
+from integrations.relax.browser import WEB
 from integrations.relax.machines import LazyLibrary, launched, machine_for, needs_linker, run
 from places import named, on
+from runtime.examples import default, plant
 from tvm import relax, tirx
 
 import attn_tune as at
 from attn_tune.integrations.relax import UseTunedAttention, rewrite
+from attn_tune.integrations.relax.web import TunedElsewhere
 from attn_tune.kernels.families import FAMILIES
 from attn_tune.problem.call import Call
 from attn_tune.problem.checker import Checker
 from attn_tune.problem.inputs import indptr
 from attn_tune.problem.workload import Workload
 from attn_tune.runtime.sources import Pinned, Tuned
-from attn_tune.runtime.table import Choice, Table
+from attn_tune.runtime.table import Choice
 from attn_tune.space.config import Config
-from attn_tune.store.results import Result
+from attn_tune.space.device import Device
 from attn_tune.targets import open_target
 
 
@@ -76,8 +81,8 @@ BOTTOM_RIGHT, TOP_LEFT = {"causal_mask": "BottomRight", "scale": 0.3}, {"causal_
 @pytest.mark.parametrize(
     ("place", "attributes"),
     [
-        *(named(name, BOTTOM_RIGHT) for name in ("cpu", "gpu")),
-        *(named(name, TOP_LEFT) for name in ("cpu", "emulator-wgmma", "gpu")),
+        *(named(name, BOTTOM_RIGHT) for name in ("cpu", "gpu", "browser")),
+        *(named(name, TOP_LEFT) for name in ("cpu", "emulator-wgmma", "gpu", "browser")),
     ],
     indirect=["place"],
 )
@@ -88,7 +93,7 @@ def test_symbolic_lengths(place, attributes):
         check(run(main, place, *qkv).numpy(), *qkv, **attributes)
 
 
-@on("cpu", "gpu")
+@on("cpu", "gpu", "browser")
 @pytest.mark.parametrize(
     ("lengths", "attributes"),
     [
@@ -103,14 +108,18 @@ def test_fixed_lengths(place, lengths, attributes):
     check(run(machine_for(module, place)["main"], place, *qkv).numpy(), *qkv, **attributes)
 
 
-@on("cpu", "gpu")
-def test_bias_broadcasts(place):
-    module = dense(q_len=6, dtype="bfloat16", more=[((1, 4, 1, "m"), "float32")])
-    qkv, bias = random_qkv(2, 6, 50, "bfloat16"), np.random.default_rng(0).normal(0, 2, (1, 4, 1, 50)).astype("f4")
+@pytest.mark.parametrize(
+    ("place", "dtype"),
+    [named("cpu", "bfloat16"), named("gpu", "bfloat16"), named("browser", "float16")],  # TVM's script has no bfloat16
+    indirect=["place"],
+)
+def test_bias_broadcasts(place, dtype):
+    module = dense(q_len=6, dtype=dtype, more=[((1, 4, 1, "m"), "float32")])
+    qkv, bias = random_qkv(2, 6, 50, dtype), np.random.default_rng(0).normal(0, 2, (1, 4, 1, 50)).astype("f4")
     check(run(machine_for(module, place)["main"], place, *qkv, bias).numpy(), *qkv, bias)
 
 
-@on("cpu", "gpu")
+@on("cpu", "gpu", "browser")
 @pytest.mark.parametrize("attributes", [{"causal_mask": "BottomRight", "window_size": 25}, {"causal_mask": "TopLeft"}])
 def test_variable_lengths(place, attributes):
     q_lens, kv_lens = [3, 0, 20, 1, 7], [50, 4, 20, 300, 2]
@@ -154,18 +163,17 @@ def test_each_call_takes_its_own_kernel_and_each_stream_its_own_scratch(place):
     assert launches(1, 16) == ["simt"]
 
 
+ROW = {"q_heads": 4, "kv_heads": 2, "head_dim": 32, "v_dim": 16, "layout": "dense", "causal": True}
+TUNED = Workload.from_json(ROW | {"name": "tuned", "batch": [{"q_len": 9, "kv_len": 30}]})
+
+
 @pytest.mark.parametrize("lengths", [(1, 9, 30), ("b", "n", "m")])
 def test_winners_are_used(lengths):
-    row = {"q_heads": 4, "kv_heads": 2, "head_dim": 32, "v_dim": 16, "layout": "dense", "causal": True}
-    workload = Workload.from_json(row | {"name": "tuned", "batch": [{"q_len": 9, "kv_len": 30}]})
-    target, source = open_target("cpu"), Tuned(None)
-    default = at.Dispatcher().lookup(workload, "cpu").config
-    winner = Config.of("cpu", default.knobs | {"keys": 16, "partition_keys": 512})
-    result = Result("tuned", workload.spec, workload.shape, winner, 1.0, "", "")
-    source._tables[target.device] = Table(target.device, [result], "")
-    rewrite(dense(*lengths, causal_mask="BottomRight"), library := LazyLibrary(target, source))
-    assert winner != default
-    assert [route.config for route in library.programs[0].routes if route.shape == workload.shape] == [winner]
+    target = open_target("cpu")
+    plant(TUNED, winner := default(TUNED, partition_keys=512), target.device)
+    rewrite(dense(*lengths, causal_mask="BottomRight"), library := LazyLibrary(target, Tuned(None)))
+    assert winner != default(TUNED)
+    assert [route.config for route in library.programs[0].routes if route.shape == TUNED.shape] == [winner]
 
 
 @needs_linker
@@ -181,6 +189,29 @@ def test_an_exported_module_runs_without_attn_tune(tmp_path):
         assert "attn_tune" not in sys.modules"""
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
     check(np.load(tmp_path / "out.npy"), *qkv)
+
+
+@pytest.mark.parametrize("subgroups", [False, True])
+def test_a_module_for_browsers_has_webassembly_with_the_kernels_wgsl(subgroups, tmp_path):
+    """Linking it, and so the tests in a browser, need Emscripten."""
+    objects, target = [], tvm.target.Target(WEB | {"supports_subgroups": subgroups})
+    executable = tvm.compile(UseTunedAttention(target)(dense(2, 1, 50)), target)
+    executable.export_library(
+        tmp_path / "model.wasm", fcompile=lambda _, files: objects.extend(Path(x).read_bytes() for x in files)
+    )
+    (ours,) = (code for code in objects if b"@compute" in code)
+    assert ours.startswith(b"\0asm")
+    assert (b"subgroupShuffle" in ours) == subgroups
+    # A browser rejects a barrier under a condition that comes from a buffer which may be written.
+    assert set(re.findall(rb"var<storage, read_write> (\w+)_words", ours)) == {b"out", b"no_lse", b"partials"}
+
+
+def test_a_module_for_browsers_takes_the_winners_of_a_tuned_adapter():
+    adapter, source = Device("webgpu", "tuned", "wgsl", 64, 1, 2**14), TunedElsewhere(None)
+    plant(TUNED, winner := default(TUNED, adapter, partition_keys=512), adapter)
+    device = source.device_of(tvm.target.Target(WEB))
+    assert winner != default(TUNED, device)
+    assert (device.units, source.choose(TUNED.spec, TUNED.shape, device).config) == (64, winner)
 
 
 def test_cuda_graphs_leave_the_call_out():
@@ -218,6 +249,8 @@ def test_bad_arguments(tmp_path):
         "needs a target": {},
         "vulkan": {"target": "vulkan"},
         "riscv64": {"target": {"kind": "llvm", "mtriple": "riscv64-linux-gnu"}},
+        "wasm32 host": {"target": "webgpu"},
+        "max_num_threads is 64": {"target": WEB | {"max_num_threads": 64}},
         "other.db": {"target": "llvm", "db": tmp_path / "other.db"},
     }
     for cause, arguments in causes.items():
