@@ -16,6 +16,7 @@ from attn_tune.space.search_space import MAX_KNOB_VALUE, SearchSpace, shipped_sp
 MAX_PARTITIONS, MAX_PARTITIONS_OF_TILE = 32, 128
 MAX_SCRATCH_PER_UNIT, MAX_SCRATCH_FLOATS = 2**19, 2**29
 LONG_ROWS = 1024  # sequences with more rows than this want the same tiles
+LEAST_KEYS_PER_QUERY = 4  # with fewer, a sequence's causal tiles are too unequal to be treated alike
 ROWS_WEIGHT = 4  # in the distance between shapes: a sequence's rows decide the tile, other sizes only the partitions
 
 
@@ -121,6 +122,11 @@ class Tiling(ABC):
     def resident(self) -> int:
         """Blocks that one unit runs at a time."""
         return 1
+
+    @property
+    def splits_last_wave(self) -> bool:
+        """Whether equal tiles that only partly fill their last wave are cut to fill it."""
+        return False
 
     @property
     def cached_bytes(self) -> int:

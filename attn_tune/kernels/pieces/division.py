@@ -2,7 +2,8 @@
 
 Every warp surveys all the lengths and so reaches the same decision, of three:
 
-- even: all tiles get the same number of partitions, if possible as many as fill the device once;
+- even: all tiles get the same number of partitions, if possible as many as fill the device once; or, where a family
+  asks for it, only those of the last wave get any;
 - striped: sequences with equally many tiles, as in decode, are laid end to end and cut into equal stripes;
 - uneven: each sequence gets partitions by its keys, many small ones, so that the last to finish costs little.
 """
@@ -28,7 +29,7 @@ from attn_tune.kernels.emit import (
     stride_loop,
     when,
 )
-from attn_tune.kernels.family import MAX_PARTITIONS_OF_TILE, Tiling
+from attn_tune.kernels.family import LEAST_KEYS_PER_QUERY, MAX_PARTITIONS_OF_TILE, Tiling
 from attn_tune.kernels.pieces.access import Access, Split
 from attn_tune.kernels.pieces.queries import Extent
 from attn_tune.kernels.pieces.tile import WHOLE
@@ -37,8 +38,9 @@ from attn_tune.problem.spec import Spec
 # Of the blocks aimed for, enough to call the device filled. A second wave costs a GPU more than it costs a CPU.
 FULL_GPU, FULL_CPU = 0.66, 0.85
 DEALT_WAVES = 2  # from so many waves of equal tiles, tickets do better than stripes
+MOST_LAST_WAVES = 3  # that the parts of the last wave's tiles may take
 STRIPED_FULL = 0.8  # of the blocks, that must be in a crew
-LEAST_KEYS_PER_QUERY, MOST_STRIPED_KEYS = 4, 2**29  # with fewer keys, a sequence's causal tiles are too unequal
+MOST_STRIPED_KEYS = 2**29
 EVEN = 1.125  # the longest sequence over the mean, up to which all are treated alike
 MANY_WAVES = 0.25  # then a partition's start-up is not hidden by idle units, so it must be this much less frequent
 MOST_EVEN_ITEMS = 2**20  # below it `quotient` is exact
@@ -113,6 +115,13 @@ class Survey:
         each, every = dialect.lane_max(most_tiles.value), dialect.lane_sum(tiles.value)
         alike = cast(each, "int64") * cast(queries.batch, "int64") == cast(every, "int64")
         return cls(total, most_keys, each, let("tiles", every * heads), alike, dialect.lane_any(broken.value))
+
+    def has_level_tiles(self, spec: Spec, tile_rows: int) -> Expr:
+        """Whether a sequence's tiles see about as many keys as each other."""
+        if not spec.causal or spec.decode:
+            return True
+        queries = _real(self.most_tiles) * (tile_rows / spec.group)
+        return LEAST_KEYS_PER_QUERY * queries * _real(self.tiles) <= self.work
 
 
 class Found:
@@ -193,10 +202,8 @@ class StripePlan:
         least = maximum((_real(survey.longest) + _real(self.gap)) / (MAX_PARTITIONS_OF_TILE - 1), _real(self.gap))
         length = maximum(total / _real(maximum(crews, 1)), least) * 1.0001
         self.length.value = cast(minimum(length, MOST_STRIPED_KEYS), "int32") + 1
-        queries = _real(survey.most_tiles) * (tile_rows / spec.group)
-        far = LEAST_KEYS_PER_QUERY * queries * _real(survey.tiles) <= survey.work
         return all_of(
-            any_of(survey.most_tiles == 1, all_of(survey.alike, not spec.causal or spec.decode or far)),
+            any_of(survey.most_tiles == 1, all_of(survey.alike, survey.has_level_tiles(spec, tile_rows))),
             _real(crews * crew) >= STRIPED_FULL * _real(blocks),
             total < MOST_STRIPED_KEYS,
             negate(survey.broken),
@@ -204,12 +211,16 @@ class StripePlan:
 
 
 class Division:
-    """If the call is `even`, every tile has `even_partitions`, and a block finds its own by arithmetic alone."""
+    """If the call is `even`, a block finds its item by arithmetic alone.
+
+    Every tile then has `even_partitions`, but for the first `whole_tiles`.
+    """
 
     def __init__(
-        self, access: Access, survey: Survey, budget: Budget | None, blocks: Expr, tile_rows: int, may_stripe: bool
+        self, access: Access, survey: Survey, budget: Budget | None, blocks: Expr, tiling: Tiling, may_stripe: bool
     ) -> None:
-        self._access, split, tiles = access, access.split, survey.tiles
+        self._access, split, tiles, tile_rows = access, access.split, survey.tiles, tiling.item_rows
+        self.whole_tiles: Expr = None
         self.even_partitions: Expr = 1
         self.striped: Expr = False
         self.stripes = StripePlan(split) if split and budget and may_stripe else None
@@ -230,9 +241,27 @@ class Division:
                     dealt = all_of(equal, tiles >= DEALT_WAVES * plan.crews.value * plan.crew.value)
                     striped.value = all_of(possible, negate(any_of(at_once, dealt)))
                     balanced.value, self.striped = any_of(balanced.value, at_once), striped.value
+            if split and tiling.splits_last_wave:
+                level = all_of(equal, survey.has_level_tiles(access.spec, tile_rows))
+                self._split_last_wave(survey, split, blocks, level)
         few = tiles < MOST_EVEN_ITEMS - (split.slots if split else 0)
         usual = all_of(not access.spec.batch_invariant, negate(any_of(self.striped, survey.broken)))
         self.even = let("even", all_of(usual, survey.alike, balanced.value, few))
+
+    def _split_last_wave(self, survey: Survey, split: Split, blocks: Expr, level: Expr) -> None:
+        """Equal tiles that leave a wave partly empty are cut, so that their parts about fill one wave or a few."""
+        whole, partitions = Cell("whole_tiles", 0), Cell("last_partitions", self.even_partitions)
+        with when(all_of(level, 2 * survey.tiles > blocks, survey.tiles < MOST_EVEN_ITEMS)):
+            whole.value, partitions.value = quotient(survey.tiles, blocks) * blocks, 1
+            rest = let("rest", maximum(survey.tiles - whole.value, 1))
+            keys, start = _real(survey.longest), _real(split.least_keys)  # starting an item costs as much as those
+            most = let("most", clamp(cast(keys / start, "int32"), 1, MAX_PARTITIONS_OF_TILE))
+            least_cost = Cell("least_cost", keys)
+            for waves in range(1, MOST_LAST_WAVES + 1):
+                count = let("count", clamp(quotient(minimum(waves * blocks, split.slots), rest), 1, most))
+                with when((cost := let("cost", waves * (keys / _real(count) + start))) < least_cost.value):
+                    least_cost.value, partitions.value = cost, count
+        self.whole_tiles, self.even_partitions = whole.value, partitions.value
 
     def partitions(self, sequence: Sequence) -> Expr:
         """In an uneven call."""

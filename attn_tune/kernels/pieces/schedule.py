@@ -87,7 +87,7 @@ class Schedule:
         survey = self._survey = Survey.take(access, dialect, tiling.item_rows, lane)
         budget = budget or Budget.of(access, place.blocks, survey.tiles, dialect.is_host)
         # A CPU merges in a second pass over the items, which a stripe's would have to repeat.
-        self._division = Division(access, survey, budget, place.blocks, tiling.item_rows, not dialect.is_host)
+        self._division = Division(access, survey, budget, place.blocks, tiling, not dialect.is_host)
         plan = self._division.stripes
         self._stripes = plan and Stripes(access, dialect, tiling.item_rows, plan, place, lane)
         self._uneven = Uneven(access, dialect, tiling.item_rows, survey, self._division, lane, place.blocks)
@@ -127,13 +127,16 @@ class Schedule:
 
     def _compute(self, item: Expr, found: Found) -> None:
         survey, partitions, heads = self._survey, self._division.even_partitions, self._access.dealt_heads
-        found.items.value = survey.tiles * partitions
+        whole, before = self._division.whole_tiles, 0  # the tiles before the run of like ones that the item is in
+        found.items.value = survey.tiles * partitions - (0 if whole is None else whole * (partitions - 1))
         found.exists.value, self._more.value = item < found.items.value, found.items.value > self._place.blocks
-        tile = quotient(item, partitions)
-        found.divide(item - tile * partitions, partitions, tile * partitions)
+        if whole is not None:
+            before, partitions = (let("run", select(item < whole, *x)) for x in ((0, whole), (1, partitions)))
+        tile = quotient(item - before, partitions)
+        found.divide(item - before - tile * partitions, partitions, tile * partitions)
         found.cut_equally()
         with when(found.exists.value):
-            head, own_tile = self._interleaved(tile)
+            head, own_tile = self._interleaved(before + tile)
             found.sequence.value, found.number.value = divide(head, heads), own_tile * heads + remainder(head, heads)
 
     def _interleaved(self, turn: Expr) -> tuple[Expr, Expr]:

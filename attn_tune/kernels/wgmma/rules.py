@@ -4,13 +4,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from attn_tune.kernels.family import Tiling, ceil_to, likely_rows, mean_rows, most_rows
+from attn_tune.kernels.family import LEAST_KEYS_PER_QUERY, Tiling, ceil_to, likely_rows, mean_rows, most_rows
 from attn_tune.kernels.gpu_rules import FEW_KEYS, LINE_BYTES, RESERVED_BYTES, THREAD_REGISTERS, UNIT_REGISTERS
 from attn_tune.problem.spec import ALIGNMENT_BYTES, Spec
 from attn_tune.problem.workload import Shape
 from attn_tune.space.device import Device
 
 GROUP_THREADS, GROUP_ROWS, MAX_COLUMNS = 128, 64, 256
+WARP_ROWS = 16
 PANEL = 64  # columns. A tile in shared memory is panels of [rows, PANEL], each row one swizzled line
 SWIZZLE_ROWS = 8
 CONTROL_BYTES = 1024  # barriers and work orders
@@ -37,6 +38,7 @@ class WgmmaTiling(Tiling):
     unit_blocks: int
     cluster: int
     order_megabytes: int
+    split_last: int
 
     family = "wgmma"
     targets = ("cuda",)
@@ -58,7 +60,8 @@ class WgmmaTiling(Tiling):
     def wants(cls, spec: Spec, shape: Shape, device: Device) -> bool:
         """It needs rows to fill its tiles, and enough work to repay its longer start."""
         work = shape.queries * spec.q_heads * shape.kv_capacity * (spec.head_dim + spec.v_dim)
-        is_prompt = spec.v_dim > PANEL and mean_rows(spec, shape) >= 2 * GROUP_ROWS and shape.kv_capacity >= 128
+        is_tiny = shape.kv_capacity < 128 and shape.queries * spec.q_heads <= WARP_ROWS * device.units
+        is_prompt = spec.v_dim > PANEL and mean_rows(spec, shape) >= 2 * GROUP_ROWS and not is_tiny
         return (work >= LEAST_WORK or is_prompt) and likely_rows(spec, shape) > GROUP_ROWS // 2
 
     @classmethod
@@ -69,6 +72,7 @@ class WgmmaTiling(Tiling):
             "ping_pong": TENSOR_TURNS if knobs["row_groups"] > 1 else 0,
             "cluster": 1,
             "order_megabytes": 24,
+            "split_last": 0,
             "blocks": 1,
             "partitions": 3 if knobs["row_groups"] * spec.v_dim <= MAX_COLUMNS else 2,
             "partition_keys": 128 if spec.v_dim > 128 else 256,
@@ -85,6 +89,10 @@ class WgmmaTiling(Tiling):
     @property
     def resident(self) -> int:
         return self.unit_blocks
+
+    @property
+    def splits_last_wave(self) -> bool:
+        return self.split_last == 1
 
     @property
     def readers(self) -> int:
@@ -195,6 +203,7 @@ class WgmmaTiling(Tiling):
             and self.keys <= MAX_COLUMNS
             and 2 <= self.stages <= 8
             and self.overlap <= 1
+            and self.split_last <= (0 if self.spec.batch_invariant else 1)
             and self.held_dims % 16 == 0
             and self.held_dims <= self.score_dims
             and (self.packed == 1 or (self.packed == 0 and self.spec.group > 1))
@@ -211,9 +220,15 @@ class WgmmaTiling(Tiling):
             and self.item_rows - GROUP_ROWS < rows
             and (self.dim_groups == 1 or self.group_dims >= 128)
             and (self.dim_groups > 1 or not (self.prefetch or self.held_dims))
+            and (not self.split_last or _has_long_level_tiles(self.spec, shape))
             and self.keys * width >= 6144
             and (self.groups > 1 or rows <= 8 * GROUP_ROWS)
         )
+
+
+def _has_long_level_tiles(spec: Spec, shape: Shape) -> bool:
+    far = not spec.causal or LEAST_KEYS_PER_QUERY * mean_rows(spec, shape) <= spec.group * shape.kv_capacity
+    return far and shape.kv_capacity > FEW_KEYS
 
 
 def _usual_tiles(spec: Spec, shape: Shape, device: Device) -> dict[str, int]:
@@ -223,6 +238,8 @@ def _usual_tiles(spec: Spec, shape: Shape, device: Device) -> dict[str, int]:
         return {"row_groups": 1, "keys": 64, "stages": 3 if width <= 128 else 2}
     if rows <= 2 * GROUP_ROWS:
         return {"row_groups": 1 if rows <= GROUP_ROWS else 2, "keys": 64, "stages": 3 if width <= 128 else 2}
+    if width == 128 and (unit_keys := waves * shape.kv_capacity) <= 2 * FEW_KEYS:  # short steps start sooner
+        return {"row_groups": 1 if waves <= 0.5 and unit_keys <= FEW_KEYS else 2, "keys": 64, "stages": 3}
     # A third warpgroup leaves no registers for changes to the scores, and lengthens each tile's diagonal.
     if waves >= 9 and not (spec.softcap or spec.alibi or spec.mask):
         if width == 64 and mean_rows(spec, shape) >= 2**13:
