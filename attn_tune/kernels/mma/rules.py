@@ -65,7 +65,7 @@ class MmaTiling(GpuTiling):
             "key_warps": max(warps // (dim_warps * (1 if streams else row_warps)), 1),
             "dim_warps": dim_warps,
             "keys": keys,
-            "stages": 2 if wide and not streams and row_warps > 1 else 4 if narrow_pairs else 3,
+            "stages": 2 if warps == 2 or (wide and not streams and row_warps > 1) else 4 if narrow_pairs else 3,
             "blocks": 1 if rows <= 32 and size > 1 and not spec.rotary_dim else 3,
             "partitions": 8 if few else 3,
             "partition_keys": 64 if rows <= 8 and shape.kv_capacity > 128 else 128 if rows <= 32 else 256,
