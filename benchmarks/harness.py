@@ -1,4 +1,4 @@
-"""What the benchmark scripts share: compiling their kernels together, and printing rows as they finish."""
+"""What the benchmark scripts share: errors without a traceback, and rows that are printed as they finish."""
 
 from collections.abc import Callable
 from functools import partial
@@ -43,6 +43,11 @@ class Report:
             figures = {"error": str(error)}
         self._rows.append({"name": name} | figures)
         self._echo(f"{name}: {_line(figures)}")
+
+    def repeat_highest(self, figure: str, count: int) -> None:
+        self._echo(f"the highest by {figure}:")
+        for row in sorted((row for row in self._rows if figure in row), key=lambda row: -row[figure])[:count]:
+            self._echo(_line(row))
 
     def mean(self, figure: str, where: Callable[[Figures], bool] = bool) -> float | None:
         """The geometric mean over the rows that have the figure."""

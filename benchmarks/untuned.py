@@ -11,6 +11,7 @@ from pathlib import Path
 
 import click
 import numpy as np
+from batches import random_batch
 from harness import Figures, Report, Script
 
 from attn_tune.commands.options import db_option, json_option, target_option
@@ -31,36 +32,13 @@ from attn_tune.tuner.fleet import Fleet
 from attn_tune.tuner.lab import Lab
 from attn_tune.tuner.task import Task
 
-KINDS = ("decode", "skewed", "verify", "prefill", "decode", "chunk", "skewed", "ragged", "decode", "mixed")
-
 
 def draw(rng: np.random.Generator, number: int, grid: list[Workload], most_keys: int) -> Workload:
     """With the heads and options of a workload of the model's grid."""
-
-    def between(low: float, high: float) -> int:
-        return max(int(np.exp(rng.uniform(np.log(low), np.log(high)))), 2)
-
-    kind = KINDS[number % len(KINDS)]
-    keys, batch, chunk = (
-        between(most_keys / 128, most_keys),
-        between(2, 128),
-        between(most_keys / 4096, most_keys / 128),
-    )
-    uneven = (keys * rng.dirichlet(np.full(batch, 0.7))).astype(int) + 17
-    lengths = {
-        "decode": [(1, keys // batch + 17)] * (batch - 1),
-        "skewed": [(1, int(length)) for length in uneven],
-        "verify": [(between(2, 9), keys // (batch // 4 + 1) + 17)] * (batch // 4 + 1),
-        "prefill": [(4 * chunk, 4 * chunk)],
-        "ragged": [(length, length) for length in (between(2, 2 * chunk) for _ in range(batch // 8 + 2))],
-        "chunk": [(chunk, chunk + keys // 8)],
-        "mixed": [(chunk, chunk + keys // 16), *((1, int(length)) for length in uneven)],
-    }[kind]
-    decodes = kind in ("decode", "skewed", "verify")
+    batch = random_batch(rng, number, most_keys)
+    decodes = batch["name"].startswith(("decode", "skewed", "verify"))
     alike = [workload for workload in grid if workload.name.startswith("decode" if decodes else "prefill")]
-    name = f"{kind}/{len(lengths)}x{sum(q for q, _ in lengths)}on{sum(kv for _, kv in lengths)}"
-    groups = [{"q_len": q_len, "kv_len": kv_len} for q_len, kv_len in lengths]
-    return Workload.from_json(alike[rng.integers(len(alike))].to_json() | {"name": name, "batch": groups})
+    return Workload.from_json(alike[rng.integers(len(alike))].to_json() | batch)
 
 
 def compared(task: Task, choice: Choice, final: list[Trial]) -> Figures:

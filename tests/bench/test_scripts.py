@@ -52,6 +52,25 @@ def test_host_time():
     assert min(paged["with_out_us"], dense["with_out_us"], pytorch["without_out_us"]) > 0
 
 
+def test_corners():
+    (row,) = run("corners", "--count", "1", "--keys", "256")["rows"]
+    assert row["over_floor"] == pytest.approx(row["time_us"] / (row["time_us"] - row["excess_us"]))
+
+
+def test_corners_cover_every_option_and_layout():
+    script, rng = importlib.import_module("corners"), np.random.default_rng(0)
+    drawn = [script.draw(rng, number, 2**17) for number in range(200)]
+    assert {key for workload in drawn for key in workload.to_json()} >= set(script.OPTIONS)
+    assert {workload.spec.layout for workload in drawn} == {"paged", "ragged", "dense"}
+
+
+def test_the_cpu_is_timed_beside_pytorch():
+    main = importlib.import_module("cpu").main
+    result = CliRunner().invoke(main, ["--json", "--turns", "1", "--only", "small/gpt2/*/float32"])
+    (row,) = json.loads(result.stdout)["rows"]
+    assert row["gain"] == pytest.approx(row["pytorch_us"] / row["time_us"]) and row["numpy_us"] > 0
+
+
 def test_unseen():
     report = run("unseen", "--count", "2", "--megabytes", "1")
     assert [row["mode"] for row in report["rows"]] == ["fitted", "served"]
