@@ -82,7 +82,7 @@ def test_a_whole_layer_has_metal_source():
 
 def test_too_much_shared_memory_is_refused_before_compiling():
     """ROCm's compiler would end the process."""
-    knobs = {"threads": 256, "threads_per_row": 32, "vector": 8, "rows": 1, "row_groups": 2, "keys": 4}
+    knobs = {"threads": 256, "threads_per_row": 32, "vector": 8, "rows": 1, "row_groups": 2, "keys": 2}
     spec, config = replace(LAYER.spec, rotary_dim=DIM), Config.of("simt", wide_config(MI300).knobs | knobs)
     assert is_legal(spec, MI300, config) and not is_legal(spec, replace(MI300, shared_bytes=2**15), config)
 

@@ -187,6 +187,6 @@ def test_a_space_for_another_target_is_refused(tmp_path):
 
 
 def test_a_space_without_a_legal_config_is_refused(tmp_path):
-    (space := tmp_path / "space.toml").write_text('family = "cpu"\n[knobs]\nregister_rows = 8\nregister_vectors = 8')
+    (space := tmp_path / "space.toml").write_text('family = "cpu"\n[knobs]\nrows = 4\nregister_rows = 8')
     with pytest.raises(at.InputError, match="no config that serves decode"):
         search(space)
