@@ -11,7 +11,7 @@ import tvm_ffi
 
 from attn_tune.errors import InputError
 from attn_tune.targets.dlpack import is_read_only
-from attn_tune.targets.llvm.threads import borrow_threads
+from attn_tune.targets.llvm.threads import borrow_threads, sleep_when_idle
 from attn_tune.targets.target import Target
 
 Tensor = Any  # of any library that speaks DLPack
@@ -55,6 +55,9 @@ class Library:
 
 class NumPy(Library):
     native = False
+
+    def __init__(self) -> None:
+        sleep_when_idle()
 
     def lend(self, tensor: np.ndarray) -> tvm_ffi.Tensor:
         if tensor.dtype.isbuiltin == 2:  # of ml_dtypes, which NumPy does not export; kernels accept the bits

@@ -123,3 +123,21 @@ def test_pytorchs_threads_run_the_kernels_once_a_call_has_had_its_tensors():
         print(json.dumps([started, os.waitpid(child, 0)[1]]))
     """
     assert json.loads(python(code, TVM_NUM_THREADS=3)) == [[0, 4, 0], 0]
+
+
+def test_idle_threads_sleep_in_a_numpy_program(monkeypatch):
+    monkeypatch.delenv("TVM_THREAD_POOL_SPIN_COUNT", raising=False)
+    at.Dispatcher().warmup([LONG], "cpu")
+    code = """
+        import psutil
+        import attn_tune as at
+        from runtime.examples import inputs, run, workload
+
+        call, process = inputs(workload((1, 20000))), psutil.Process()
+        before = {thread.id for thread in process.threads()}
+        for _ in range(20):
+            run(at, call)
+        (worker,) = {thread.id for thread in process.threads()} - before
+        print(psutil.Process(worker).num_ctx_switches().voluntary)
+    """
+    assert int(python(code, TVM_NUM_THREADS=2)) >= 10

@@ -48,6 +48,14 @@ def _work_alone() -> None:
     load_runtime_library()[SET_MAX_CONCURRENCY](1)
 
 
+def sleep_when_idle() -> None:
+    """For TVM's pool, if it has not started.
+
+    Beside the spinning threads of NumPy's BLAS, one that spins waits milliseconds for a core; a woken one does not.
+    """
+    os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
+
+
 def borrow_threads(library_path: str) -> None:
     """From the OpenMP that this library of PyTorch's is linked with, if there is one."""
     prepare_threads()
