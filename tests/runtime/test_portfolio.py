@@ -85,7 +85,7 @@ def test_the_winner_of_a_tiny_prefill_does_not_reach_work_that_wants_another_fam
         replace(GPU, arch="sm_90a", shared_bytes=227 * 1024),
         {"q_heads": 32, "kv_heads": 8, "head_dim": 128},
     )
-    tiny, large = workload((64, 64), **heads), workload(*[(64, 4096)] * 16, **heads)
+    tiny, large = workload((32, 32), **heads), workload(*[(64, 4096)] * 16, **heads)
     assert default(tiny, hopper).family != default(large, hopper).family
     plant(tiny, default(tiny, hopper), hopper)
     assert Tuned(None).choose(large.spec, large.shape, hopper).config == default(large, hopper)
