@@ -24,6 +24,7 @@ from attn_tune.store.results import Result, shipped_results
 from attn_tune.targets import BACKENDS, open_target
 from attn_tune.targets.binary import Binary
 from attn_tune.targets.compiling import compile_program, fingerprint, symbol_of
+from attn_tune.targets.forks import lock_that_forks_await
 from attn_tune.targets.target import Target
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ Record = TypeVar("Record")
 log = logging.getLogger("attn_tune")
 # Never unloaded: a captured graph may hold a kernel after its dispatcher is gone.
 _loaded: dict[tuple[str, Target], tvm_ffi.Function] = {}
+_loading = lock_that_forks_await()
 
 
 class Source(ABC):
@@ -65,7 +67,10 @@ class Source(ABC):
     def function(self, program: Program, target: Target) -> tvm_ffi.Function:
         key = program.key, target
         if key not in _loaded:
-            _loaded.setdefault(key, target.load(binary_of(program, target.device)))
+            binary = binary_of(program, target.device)
+            with _loading:
+                if key not in _loaded:
+                    _loaded[key] = target.load(binary)
         return _loaded[key]
 
     def portfolio(self, spec: Spec, device: Device) -> Portfolio | None:

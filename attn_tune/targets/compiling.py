@@ -2,8 +2,6 @@
 
 import hashlib
 import importlib
-import os
-import threading
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -15,12 +13,9 @@ from attn_tune.kernels.programs import Program
 from attn_tune.space.device import Device
 from attn_tune.targets import BACKENDS
 from attn_tune.targets.binary import Binary
+from attn_tune.targets.forks import lock_that_forks_await
 
-_one_at_a_time = threading.Lock()  # TVM's registries and the environment are shared
-# A child that was forked in the middle of a compilation would wait for its end for ever.
-os.register_at_fork(
-    before=_one_at_a_time.acquire, after_in_parent=_one_at_a_time.release, after_in_child=_one_at_a_time.release
-)
+_one_at_a_time = lock_that_forks_await()  # TVM's registries and the environment are shared
 
 
 @cache

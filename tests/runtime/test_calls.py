@@ -246,23 +246,26 @@ def test_a_forked_child_can_call():
     assert python(code, TVM_NUM_THREADS=2).strip() == "0"
 
 
-def test_a_child_that_is_forked_during_a_compilation_can_compile(tmp_path):
+@pytest.mark.parametrize("step", ["compiling", "loading"])
+def test_a_child_that_is_forked_during_a_first_call_can_make_its_own(step, tmp_path):
     code = """
         import os, signal, threading
         import numpy as np
         import attn_tune as at
+        from attn_tune.runtime.sources import _loading
         from attn_tune.targets.compiling import _one_at_a_time
+        lock = _loading if sys.argv[1] == "loading" else _one_at_a_time
         def merge(dim):
             return at.merge_states(np.ones((2, 1, dim), np.float32), np.zeros((2, 1), np.float32))[0].mean()
         (thread := threading.Thread(target=merge, args=[8])).start()
-        while thread.is_alive() and not _one_at_a_time.locked():
-            pass
+        while thread.is_alive() and not lock.locked():
+            thread.join(0.0002)
         if (child := os.fork()) == 0:
             signal.alarm(120)
             os._exit(int(merge(16) != 1))
         print(os.waitpid(child, 0)[1])
     """
-    assert python(code, ATTN_TUNE_CACHE=tmp_path).strip() == "0"
+    assert python(code, step, ATTN_TUNE_CACHE=tmp_path).strip() == "0"
 
 
 def test_every_public_name_resolves():
