@@ -62,10 +62,12 @@ def draw(rng: np.random.Generator, number: int, most_keys: int) -> Workload:
     return Workload.from_json(entry | {"name": name, "dtype": dtype, "layout": layout, "causal": rng.random() < 0.85})
 
 
-def measure(workload: Workload, answers: Future[Answers], calls: Dispatcher, target: Target, peaks: Peaks) -> Figures:
+def measure(
+    workload: Workload, answers: Future[Answers], calls: Dispatcher, target: Target, stopwatch: Stopwatch, peaks: Peaks
+) -> Figures:
     rig = Rig(workload, target, 1 if target.is_host else copy_count(workload), answers=answers.result())
     rig.check(calls)
-    time_us, floor_us = median(Stopwatch(target).record(rig.calls(calls))(PASSES)), peaks.floor_us(workload)
+    time_us, floor_us = median(stopwatch.record(rig.calls(calls))(PASSES)), peaks.floor_us(workload)
     config = calls.lookup(workload, target.device.target).config
     figures = {"time_us": time_us, "over_floor": time_us / floor_us, "excess_us": time_us - floor_us}
     return figures | {"family": config.family, "knobs": config.knobs, "workload": workload.to_json()}
@@ -81,14 +83,14 @@ def measure(workload: Workload, answers: Future[Answers], calls: Dispatcher, tar
 def main(target: str | None, count: int, keys: int, seed: int, db: Path | None, as_json: bool) -> None:
     place, calls, rng = open_target(target), Dispatcher(db), np.random.default_rng(seed)
     workloads, report = [draw(rng, number, keys) for number in range(count)], Report(place, as_json)
-    peaks = place.peaks()
+    stopwatch, peaks = Stopwatch(place), place.peaks()
     fill_cache(calls.programs(workloads, place.device), place.device)
     with Builders(place.device, spare_cores=1) as builders:
         answers = [builders.compute(PREPARE_SECONDS, answers_of, workload) for workload in workloads]
         if place.is_host:  # whose cores the references would take
             wait(answers)
         for workload, own in zip(workloads, answers, strict=True):
-            report.add(workload.name, partial(measure, workload, own, calls, place, peaks))
+            report.add(workload.name, partial(measure, workload, own, calls, place, stopwatch, peaks))
     report.repeat_highest("over_floor", -(-count // 10))
     report.finish(over_floor=report.mean("over_floor"))
 

@@ -24,10 +24,9 @@ from attn_tune.store.results import Result
 from attn_tune.targets.binary import Binary
 from attn_tune.targets.compiling import symbol_of
 from attn_tune.targets.device_code import DeviceCode
-from attn_tune.targets.webgpu import PLAIN_ARCH
+from attn_tune.targets.webgpu import LEAST_SHARED_BYTES, PLAIN_ARCH
 
 LOADER, DISPATCH, KERNELS = "attn_tune.js", "dispatch.json", "kernels"
-LEAST_SHARED_BYTES = 2**14  # what every WebGPU device has
 
 
 def browser_files(specs: Iterable[Spec], known: Table) -> dict[str, bytes]:

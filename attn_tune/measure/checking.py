@@ -9,13 +9,10 @@ from attn_tune.errors import WrongResultError
 from attn_tune.problem.call import Call
 from attn_tune.runtime.checks import Tensors
 from attn_tune.runtime.dispatcher import Dispatcher
+from attn_tune.targets.dlpack import DLTensor
 from attn_tune.targets.target import Target
 
 NAN_BYTE = 0xFF
-SHAPE_FIELD = 24  # bytes into a DLTensor
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 def upload(call: Call, target: Target) -> Tensors:
@@ -37,7 +34,7 @@ def _first_columns(tensor: tvm_ffi.Tensor, width: int) -> tvm_ffi.Tensor:
     """TVM's tensors cannot be sliced, so this narrows a second view of the whole through its DLPack description."""
     view = tvm_ffi.get_global_func("runtime.TVMTensorCreateView")(tensor, tvm_ffi.Shape(tensor.shape), tensor.dtype, 0)
     capsule = view.__dlpack__()
-    shape = ctypes.POINTER(ctypes.c_int64).from_address(_capsule_pointer(capsule, b"dltensor") + SHAPE_FIELD)
+    shape = ctypes.cast(DLTensor.inside(capsule).shape, ctypes.POINTER(ctypes.c_int64))
     shape[tensor.ndim - 1] = width
     return tvm_ffi.from_dlpack(capsule)
 
