@@ -53,10 +53,8 @@ class Float32Products(Products):
         """A lane weighs key 2 (lane % 4) and the next. It reads four columns of each, one for each accumulator."""
         seat, tiling, words = self._seat, self._tiling, self._seat.shared.viewed_as("uint32")
         eights, chunk = range(tiling.keys // 8), self._first_chunk + (seat.lane >> 2)
-        rows = [
-            let("v_row", seat.v_tile(slot) + swizzled(2 * (seat.lane & 3) + i, chunk, tiling.v_row_bytes))
-            for i in (0, 1)
-        ]
+        start = seat.operands(slot).v.start
+        rows = [let("v_row", start + swizzled(2 * (seat.lane & 3) + i, chunk, tiling.v_row_bytes)) for i in (0, 1)]
         left = {
             (tile, eight): _split([bits_as(weights[tile, eight, e], "uint32") for e in (0, 2, 1, 3)], rounded=True)
             for tile in self._row_tiles

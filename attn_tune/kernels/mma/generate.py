@@ -7,32 +7,24 @@ which need no barrier; prefill uses one team, whose warps have different rows.
 from collections.abc import Callable
 from functools import partial
 
-from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, sync_block
+from attn_tune.kernels.dialects.cuda import CudaDialect, sync_block
 from attn_tune.kernels.dialects.dialect import Launch, Place
-from attn_tune.kernels.emit import (
-    Cell,
-    Expr,
-    all_of,
-    let,
-    select,
-    stride_loop,
-    when,
-)
+from attn_tune.kernels.emit import Cell, Expr, all_of, let, select, stride_loop, when
 from attn_tune.kernels.family import ceil_to
 from attn_tune.kernels.gpu_rules import LINE_BYTES
 from attn_tune.kernels.memory import Memory
 from attn_tune.kernels.mma.float32 import Float32Products
 from attn_tune.kernels.mma.layout import Seat
-from attn_tune.kernels.mma.loads import KeyLoader, rotate_rows
+from attn_tune.kernels.mma.loads import KeyLoader
+from attn_tune.kernels.mma.preparation import Preparation
 from attn_tune.kernels.mma.products import Fp8Products, Products
-from attn_tune.kernels.mma.rules import MmaTiling
+from attn_tune.kernels.mma.rules import MmaTiling, operand_dtype
 from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.block import Staging, Sums, block_launch
 from attn_tune.kernels.pieces.copies import await_copies, commit_copies, copy_queries
 from attn_tune.kernels.pieces.fragment_output import store_fragment_row
 from attn_tune.kernels.pieces.fragments import FragmentRows
 from attn_tune.kernels.pieces.output import poisoned
-from attn_tune.kernels.pieces.rope import TileRows
 from attn_tune.kernels.pieces.tile import Tile
 from attn_tune.problem.dtypes import FP8
 
@@ -47,7 +39,7 @@ def _attend(
     tiling: MmaTiling, dialect: CudaDialect, tile: Tile, place: Place, shared: Memory, under_way: Callable[[], None]
 ) -> Sums:
     seat = Seat.of(tiling, place, shared)
-    loader, reader, ahead = KeyLoader(seat, tile), TileRows(tile, dialect), tiling.stages - 1
+    loader, preparation, ahead = KeyLoader(seat, tile), Preparation(seat, tile, dialect), tiling.stages - 1
     steps, first, end = tile.steps(tiling.keys)
     first = let("first_step", first + seat.team)
 
@@ -69,17 +61,7 @@ def _attend(
     upcoming = [[Cell("entry", word) for word in entry] for entry in early[ahead]]
     await_copies(ahead)
     sync_block()
-    if reader.rotator:
-        workers = place.thread, place.threads
-        rotate_rows(
-            seat,
-            reader.rotator,
-            0,
-            (tile.rows, tiling.q_row_bytes),
-            workers,
-            lambda row: reader.query_position(tile.row(row)),
-        )
-        sync_block()
+    preparation.queries()
 
     warp, oldest = _Warp(seat, tile, dialect), Cell("oldest_slot", 0)
     with stride_loop("step", first, end, tiling.teams) as step:
@@ -95,20 +77,7 @@ def _attend(
         for cells, words in zip(upcoming, look_up(step + tiling.stages * tiling.teams), strict=True):
             for cell, word in zip(cells, words, strict=True):
                 cell.value = word
-        if reader.rotator:
-            shape, workers = (
-                (tiling.keys, tiling.k_row_bytes),
-                (seat.team_warp * WARP + seat.lane, tiling.team_warps * WARP),
-            )
-            rotate_rows(
-                seat,
-                reader.rotator,
-                seat.k_tile(current),
-                shape,
-                workers,
-                lambda row: reader.key_position(first_key + row),
-            )
-            seat.sync_team()
+        preparation.step(first_key, current)
         with when(step == first):
             under_way()
         warp.add_keys(first_key, current)
@@ -119,7 +88,7 @@ def _attend(
 class _Warp:
     def __init__(self, seat: Seat, tile: Tile, dialect: CudaDialect) -> None:
         self._seat, self._tile, self._tiling, self._dialect = seat, tile, seat.tiling, dialect
-        self._products = PRODUCTS.get(seat.tiling.spec.kv_dtype, Products)(seat, dialect)
+        self._products = PRODUCTS.get(operand_dtype(seat.tiling.spec), Products)(seat, dialect)
         self._rows = FragmentRows(
             tile, dialect, seat.lane, seat.first_row, seat.tiling.warp_rows, seat.tiling.most_rows
         )

@@ -1,13 +1,14 @@
 """Where a thread stands in an mma block, and where tiles lie in its shared memory. Their rows are whole lines."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from attn_tune.kernels.dialects.cuda import WARP, ptx, shared_address, sync_block, sync_warp
 from attn_tune.kernels.dialects.dialect import Place
 from attn_tune.kernels.emit import Expr, cast, divide, let, remainder
 from attn_tune.kernels.gpu_rules import LINE_BYTES
 from attn_tune.kernels.memory import Memory
-from attn_tune.kernels.mma.rules import MAX_WARPS, MmaTiling
+from attn_tune.kernels.mma.rules import MAX_WARPS, MmaTiling, operand_dtype
 from attn_tune.kernels.pieces.copies import CHUNK_BYTES, LINE_CHUNKS
 
 
@@ -17,6 +18,17 @@ def advanced(address: Expr, chunks: int) -> Expr:
     All tiles start on a line, so an xor moves within the line, and the rest becomes an instruction's constant offset.
     """
     return (address ^ chunks % LINE_CHUNKS * CHUNK_BYTES) + chunks // LINE_CHUNKS * LINE_BYTES
+
+
+class SharedRows(NamedTuple):
+    start: Expr  # in bytes from the start of shared memory
+    row_bytes: int
+    dtype: str
+
+
+class Step(NamedTuple):
+    k: SharedRows
+    v: SharedRows
 
 
 @dataclass(frozen=True)
@@ -52,12 +64,25 @@ class Seat:
             let("warp_column", dim_warp * tiling.warp_dims),
         )
 
-    def k_tile(self, slot: Expr) -> Expr:
-        """In bytes from the start of shared memory, where Q lies."""
-        return self.tiling.q_bytes + (self.team * self.tiling.stages + slot) * self.tiling.stage_bytes
+    @property
+    def queries(self) -> SharedRows:
+        return SharedRows(0, self.tiling.q_row_bytes, self.tiling.spec.dtype)
 
-    def v_tile(self, slot: Expr) -> Expr:
-        return self.k_tile(slot) + (0 if self.tiling.spec.v_in_k else self.tiling.keys * self.tiling.k_row_bytes)
+    def _step(self, slot: Expr, row_bytes: tuple[int, int], dtype: str) -> Step:
+        tiling = self.tiling
+        k = SharedRows(tiling.q_bytes + self.team * tiling.team_bytes + slot * tiling.stage_bytes, row_bytes[0], dtype)
+        v = SharedRows(k.start + tiling.keys * k.row_bytes, row_bytes[1], dtype)
+        return Step(k, k if tiling.spec.v_in_k else v)
+
+    def stage(self, slot: Expr) -> Step:
+        """Where a step arrives."""
+        return self._step(slot, self.tiling.stage_row_bytes, self.tiling.spec.kv_dtype)
+
+    def operands(self, slot: Expr) -> Step:
+        """Where the products read it."""
+        tiling = self.tiling
+        row_bytes = tiling.k_row_bytes, tiling.v_row_bytes
+        return self._step(tiling.stages if tiling.widens else slot, row_bytes, operand_dtype(tiling.spec))
 
     def sync_dim_warps(self) -> None:
         barrier = 1 + MAX_WARPS + divide(self.warp, self.tiling.dim_warps)

@@ -1,27 +1,15 @@
-"""Asynchronous copies of queries, keys and values into shared memory, and their rotation there.
+"""Asynchronous copies of keys and values into shared memory.
 
 A warp copies four rows at a time. An unwanted key is filled with zeros and never read: masking its score would not be
 enough, since 0 x NaN is NaN.
 """
 
-from collections.abc import Callable
 from functools import partial
 
-from attn_tune.kernels.dialects.cuda import WARP, CudaDialect
-from attn_tune.kernels.emit import (
-    Cell,
-    Expr,
-    all_of,
-    any_of,
-    divide,
-    let,
-    negate,
-    remainder,
-    stride_loop,
-)
+from attn_tune.kernels.dialects.cuda import WARP
+from attn_tune.kernels.emit import Cell, Expr, all_of, any_of, divide, let, negate
 from attn_tune.kernels.mma.layout import Seat
 from attn_tune.kernels.pieces.copies import LINE_CHUNKS, copy_row, key_policy, swizzled
-from attn_tune.kernels.pieces.rope import Rotator
 from attn_tune.kernels.pieces.tile import Tile
 
 ROWS_AT_ONCE = WARP // LINE_CHUNKS
@@ -48,7 +36,7 @@ class KeyLoader:
 
     def copy(self, first_key: Expr, entries: list[list[Expr]], slot: Expr) -> None:
         seat, tile, tiling, spec = self._seat, self._tile, self._seat.tiling, self._seat.tiling.spec
-        chunk = seat.lane & LINE_CHUNKS - 1
+        chunk, stage = seat.lane & LINE_CHUNKS - 1, seat.stage(slot)
         for number, entry in enumerate(entries):
             first_row = self._first_row + number * self._rows_per_entry
             k, v, bad = tile.locate(let("key", first_key + first_row), entry)
@@ -61,32 +49,8 @@ class KeyLoader:
                     for start, memory in ((k, tile.access.k), (v, tile.access.v))
                 )
                 wanted = all_of(seen, negate(bad))
-                target = swizzled(row, chunk, tiling.k_row_bytes, seat.shared_base + seat.k_tile(slot))
+                target = swizzled(row, chunk, stage.k.row_bytes, seat.shared_base + stage.k.start)
                 self._copy_row(tile.access.k, k_row, wanted, (spec.head_dim, tiling.score_dims), target)
                 if not spec.v_in_k:  # columns past v_dim may hold anything: they are never stored
-                    target = swizzled(row, chunk, tiling.v_row_bytes, seat.shared_base + seat.v_tile(slot))
+                    target = swizzled(row, chunk, stage.v.row_bytes, seat.shared_base + stage.v.start)
                     self._copy_row(tile.access.v, v_row, wanted, (spec.v_dim, spec.v_dim), target)
-
-
-def rotate_rows(
-    seat: Seat,
-    rotator: Rotator,
-    start: Expr,
-    shape: tuple[Expr, int],
-    workers: tuple[Expr, int],
-    position: Callable[[Expr], Expr],
-) -> None:
-    """Rotates a tile of `shape` (rows, bytes in a row) in place; `workers` (index, count) take 8 pairs each."""
-    assert isinstance(rotator.dialect, CudaDialect)
-    dialect, memory, parts = rotator.dialect, seat.shared.viewed_as(seat.tiling.spec.dtype), rotator.rotary_dim // 16
-    with stride_loop("item", workers[0], shape[0] * parts, workers[1], unroll=2) as item:
-        row, part = let("row", divide(item, parts)), let("part", remainder(item, parts))
-        chunks = (2 * part, 2 * part + 1) if rotator.interleaved else (part, part + parts)
-        offsets = [let("offset", (start + swizzled(row, chunk, shape[1])) >> 1) for chunk in chunks]
-        first, second = (dialect.load_floats(memory, offset, 8, aligned=True) for offset in offsets)
-        if rotator.interleaved:
-            values = dialect.zip(*rotator.turn(*dialect.unzip(first + second), part * 8, 8, position(row)))
-        else:
-            values = [value for half in rotator.turn(first, second, part * 8, 8, position(row)) for value in half]
-        for offset, half in zip(offsets, (values[:8], values[8:]), strict=True):
-            dialect.store_floats(memory, offset, half, aligned=True)

@@ -28,7 +28,6 @@ from attn_tune.kernels.dialects.dialect import Floats
 from attn_tune.kernels.emit import Expr, Local, bits_as, cast, let, tree
 from attn_tune.kernels.mma.layout import Seat, advanced
 from attn_tune.kernels.pieces.copies import CHUNK_BYTES, swizzled
-from attn_tune.problem.dtypes import item_bytes
 
 Fragment = list[Expr]
 
@@ -55,7 +54,7 @@ class Products:
             range(tiling.warp_score_dims // tiling.fragment_dims),
         )
         self.sums = Local("sums", (len(self._row_tiles), tiling.warp_dims // 8, 4), fill=0.0)
-        self._first_chunk = seat.first_column * item_bytes(self._spec.kv_dtype) >> 4
+        self._first_chunk = seat.first_column * tiling.operand_bytes >> 4
         places = {
             "q_lane": (seat.first_row + (lane & 15), own + (lane >> 4), tiling.q_row_bytes),
             "k_lane": ((lane >> 4) * 8 + (lane & 7), own + (lane >> 3 & 1), tiling.k_row_bytes),
@@ -78,7 +77,7 @@ class Products:
             _mma(self._spec.dtype, scores.row(tile, 2 * pair + half), queries[tile], words[2 * half :][:2])
 
     def _own_scores(self, slot: Expr) -> Local:
-        tiling, k_lane = self._tiling, let("k_address", self._k_lane + self._seat.k_tile(slot))
+        tiling, k_lane = self._tiling, let("k_address", self._k_lane + self._seat.operands(slot).k.start)
         scores = Local("scores", (len(self._row_tiles), tiling.keys // 8, 4), fill=0.0)
         for part in self._parts:
             queries = [self._held_queries.get((x, part)) or self._load_queries(x, part) for x in self._row_tiles]
@@ -112,8 +111,8 @@ class Products:
 
     def add_values(self, weights: Local, slot: Expr) -> None:
         """sums += weights V."""
-        tiling, dtype = self._tiling, "float16" if self._spec.fp8 else self._spec.dtype
-        v_lane = let("v_address", self._v_lane + self._seat.v_tile(slot))
+        tiling, dtype = self._tiling, "float16" if self._tiling.operand_bytes == 1 else self._spec.dtype
+        v_lane = let("v_address", self._v_lane + self._seat.operands(slot).v.start)
         for pair in range(tiling.keys // 16):
             places = [(2 * pair + i, e) for i in (0, 1) for e in (0, 2)]
             packed = [

@@ -13,6 +13,11 @@ from attn_tune.space.device import Device
 MAX_WARPS, MAX_FRAGMENT_REGISTERS, REGISTERS_WITH_Q, OTHER_REGISTERS = 8, 200, 168, 64
 
 
+def operand_dtype(spec: Spec) -> str:
+    """Of keys and values as the products read them. FP8 that is rotated, or meets float32, is widened before."""
+    return spec.dtype if spec.rotary_dim or spec.dtype == "float32" else spec.kv_dtype
+
+
 @dataclass(frozen=True)
 class MmaTiling(GpuTiling):
     """A team is the row_warps x dim_warps warps that share a pipeline of keys; a block has key_warps teams."""
@@ -32,18 +37,16 @@ class MmaTiling(GpuTiling):
     def obstacles(cls, spec: Spec, device: Device) -> Mapping[str, object]:
         return {
             "it needs sm_80 or later": device.capability < 80,
-            "it cannot join float32 queries with an FP8 cache": spec.dtype == "float32" and spec.fp8,
             f"it needs rows that start at multiples of {ALIGNMENT_BYTES} bytes": not spec.aligned,
             "it reads FP8 on sm_89 or later": spec.fp8 and device.capability < 89,
             "it needs rotary_dim to be a multiple of 16": spec.rotary_dim % 16 > 0,
-            "it rotates only 16-bit keys that are not also the values": spec.rotary_dim
-            and (item_bytes(spec.kv_dtype) != 2 or spec.v_in_k),
+            "it does not rotate keys that are also the values": spec.rotary_dim and spec.v_in_k,
         }
 
     @classmethod
     def preferred(cls, spec: Spec, shape: Shape, device: Device) -> Mapping[str, int]:
         """In decode a warp's step is 8 KiB, and a multiprocessor has about 64 KiB on its way."""
-        rows, size = mean_rows(spec, shape), item_bytes(spec.kv_dtype)
+        rows, size = mean_rows(spec, shape), item_bytes(operand_dtype(spec))
         few, wide = rows <= 32 or spec.decode, max(spec.head_dim, spec.v_dim) > 128
         streams = few and rows * spec.v_dim <= 8192  # teams read keys of their own, as fast as they come
         dim_warps = min(power_of_two(spec.v_dim / (128 if few or size == 4 else 256)), 4)
@@ -97,9 +100,18 @@ class MmaTiling(GpuTiling):
         return 32 * self.team_warps * self.teams
 
     @property
+    def operand_bytes(self) -> int:
+        return item_bytes(operand_dtype(self.spec))
+
+    @property
+    def widens(self) -> bool:
+        """Whether each step goes from its stage to a tile of a wider type, of which a team has one."""
+        return operand_dtype(self.spec) != self.spec.kv_dtype
+
+    @property
     def fragment_dims(self) -> int:
         """Columns of K or V that one ldmatrix covers."""
-        return 32 // item_bytes(self.spec.kv_dtype)
+        return 32 // self.operand_bytes
 
     @property
     def score_dims(self) -> int:
@@ -113,7 +125,7 @@ class MmaTiling(GpuTiling):
     @property
     def warp_dims(self) -> int:
         """Output columns of one warp. Warps divide a head at line boundaries, where the swizzle repeats."""
-        line_dims = LINE_BYTES // item_bytes(self.spec.kv_dtype)
+        line_dims = LINE_BYTES // self.operand_bytes
         by_lines = self.dim_warps > 1 or self.spec.dtype == "float32"
         return ceil_to(-(-self.spec.v_dim // self.dim_warps), line_dims if by_lines else self.fragment_dims)
 
@@ -124,16 +136,31 @@ class MmaTiling(GpuTiling):
     @property
     def k_row_bytes(self) -> int:
         read_as_v = self.warp_dims * self.dim_warps if self.spec.v_in_k else 0
-        return ceil_to(max(self.score_dims, read_as_v) * item_bytes(self.spec.kv_dtype), LINE_BYTES)
+        return ceil_to(max(self.score_dims, read_as_v) * self.operand_bytes, LINE_BYTES)
 
     @property
     def v_row_bytes(self) -> int:
-        own = ceil_to(self.warp_dims * self.dim_warps * item_bytes(self.spec.kv_dtype), LINE_BYTES)
+        own = ceil_to(self.warp_dims * self.dim_warps * self.operand_bytes, LINE_BYTES)
         return self.k_row_bytes if self.spec.v_in_k else own
 
     @property
+    def stage_row_bytes(self) -> tuple[int, int]:
+        """Of keys and of values, as they arrive."""
+        if self.widens:
+            return ceil_to(self.score_dims, LINE_BYTES), ceil_to(self.spec.v_dim, LINE_BYTES)
+        return self.k_row_bytes, self.v_row_bytes
+
+    def _step_bytes(self, k_row_bytes: int, v_row_bytes: int) -> int:
+        return self.keys * (k_row_bytes + (0 if self.spec.v_in_k else v_row_bytes))
+
+    @property
     def stage_bytes(self) -> int:
-        return self.keys * (self.k_row_bytes + (0 if self.spec.v_in_k else self.v_row_bytes))
+        return self._step_bytes(*self.stage_row_bytes)
+
+    @property
+    def team_bytes(self) -> int:
+        widened = self._step_bytes(self.k_row_bytes, self.v_row_bytes) if self.widens else 0
+        return self.stages * self.stage_bytes + widened
 
     @property
     def q_bytes(self) -> int:
@@ -141,7 +168,7 @@ class MmaTiling(GpuTiling):
 
     @property
     def pipeline_bytes(self) -> int:
-        return self.q_bytes + self.teams * self.stages * self.stage_bytes
+        return self.q_bytes + self.teams * self.team_bytes
 
     @property
     def loop_bytes(self) -> int:

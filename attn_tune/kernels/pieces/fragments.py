@@ -8,14 +8,30 @@ import operator
 from collections.abc import Callable
 
 from attn_tune.kernels.dialects.cuda import CudaDialect, lane_reduce
-from attn_tune.kernels.emit import INFINITY, Cell, Expr, Local, absolute, any_of, let, maximum, select, tree, when
-from attn_tune.kernels.pieces.scores import Scorer
+from attn_tune.kernels.emit import (
+    INFINITY,
+    Cell,
+    Expr,
+    Local,
+    absolute,
+    all_of,
+    any_of,
+    either,
+    let,
+    maximum,
+    negate,
+    select,
+    tree,
+    when,
+)
+from attn_tune.kernels.pieces.scores import ScoredRow, Scorer
 from attn_tune.kernels.pieces.softmax import base_of, outgrown, raise_top
 from attn_tune.kernels.pieces.tile import Tile
 
 ROW_LANES = 4  # lanes that hold one row
 HUGE = 2.0**20  # past it, a product that is scaled inside the exponent's FMA strays from its rounded maximum
 Half = tuple[int, int]  # which 16 rows, and which 8 of them
+Change = Callable[[Expr, ScoredRow, int], Expr]  # of a score, given its row and its key's offset
 
 
 class FragmentRows:
@@ -28,7 +44,8 @@ class FragmentRows:
         halves = [(row_tile, half) for row_tile in range(rows // 16) for half in (0, 1)]
         self.halves, self._idle_halves = halves[: -(-real_rows // 8)], halves[-(-real_rows // 8) :]
         self._rows = {where: self._scorer.row(self.number(where)) for where in self.halves}
-        self._seen_by_all = tile.seen_by_all(first_row, rows)
+        self._seen_by_all, spec = tile.seen_by_all(first_row, rows), tile.access.spec
+        self._may_spare_exponents = spec.softcap and spec.dtype != "float32" and not spec.decode
         self.top, self._total = Local("top", (rows // 16, 2), fill=-INFINITY), Local("total", (rows // 16, 2), fill=0.0)
 
     def number(self, where: Half) -> Expr:
@@ -79,19 +96,46 @@ class FragmentRows:
 
     def _score(self, scores: Local, first_key: Expr) -> Expr:
         """Returns the positive factor that the scores still lack. Applying it with the exponent saves a pass."""
-        scorer, factor = self._scorer, self._scorer.factor
+        scorer, factor, keys = self._scorer, self._scorer.factor, 8 * scores.shape[1]
         lane_key = let("lane_key", first_key + (self._lane & 3) * 2)
         elements = [(row, *element) for where, row in self._rows.items() for element in self._elements(scores, where)]
-        if factor is None:
+        clear = let("clear", self._seen_by_all.has(first_key, keys))
+
+        def change(new: Change) -> None:
             for row, index, offset in elements:
-                scores[index] = scorer.score(scores[index], row, lane_key, offset)
+                scores[index] = new(scores[index], row, offset)
+
+        def change_either(condition: Expr, quick: Change, general: Change) -> None:
+            if condition is False:
+                return change(general)
+            with either(condition) as branches:
+                for branch, new in zip(branches, (quick, general), strict=True):
+                    with branch():
+                        change(new)
+
+        if factor is None:
+            change_either(
+                self._may_spare_exponents and self._below_cap([scores[index] for _, index, _ in elements], clear),
+                lambda product, row, offset: scorer.score(product, row, lane_key, offset, below_cap=True),
+                lambda product, row, offset: scorer.score(product, row, lane_key, offset),
+            )
         else:
             with when(factor <= 0.0):
-                for _, index, _ in elements:
-                    scores[index] *= factor
-        with when(scorer.needs_mask(self._seen_by_all, first_key, 8 * scores.shape[1])):
+                change(lambda product, *_: product * factor)
+        if (under_mask := scorer.meets_mask(first_key, keys)) is not False:
+            with when(under_mask):
+                change_either(
+                    scorer.has_run(first_key, keys),
+                    lambda score, row, offset: scorer.masked_in_run(score, row, lane_key, offset),
+                    lambda score, row, offset: scorer.masked_anywhere(score, row, lane_key + offset),
+                )
+        with when(negate(clear)):
             for where, row in self._rows.items():
                 span = row.span.counted_from(lane_key)
                 for index, offset in self._elements(scores, where):
-                    scores[index] = scorer.masked(scores[index], row, lane_key + offset, span.has(offset))
+                    scores[index] = select(span.has(offset), scores[index], -INFINITY)
         return 1.0 if factor is None else let("pending", select(factor > 0.0, factor, 1.0))
+
+    def _below_cap(self, products: list[Expr], clear: Expr) -> Expr:
+        """Only where all keys are seen, since what an unused slot holds must not decide how others are rounded."""
+        return all_of(clear, negate(self._dialect.lane_any(negate(self._scorer.are_below_cap(products)))))
