@@ -29,8 +29,7 @@ def fingerprint(target: str) -> str:
         *outside_sources(),
         Path(__file__).with_name("lowering.py"),
         Path(__file__).with_name("portable.py"),
-        Path(backend.__file__).with_name("compiler.py"),
-        *(x for x in Path(backend.__file__).parent.glob("*.py") if x.stem in ("javascript", "tvm_web", "wgsl")),
+        *(file for name in ("compiler.py", "compiler/*.py") for file in Path(backend.__file__).parent.glob(name)),
     ]
     digest = hashlib.sha256(f"{metadata.version('apache-tvm')} {backend.compiler_version()}".encode())
     for file in sorted(files):

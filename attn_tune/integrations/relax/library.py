@@ -17,7 +17,7 @@ from attn_tune.space.device import Device
 from attn_tune.targets.binary import Binary
 from attn_tune.targets.compiling import symbol_of
 from attn_tune.targets.webgpu import TVM_WEB
-from attn_tune.targets.webgpu.tvm_web import system_library
+from attn_tune.targets.webgpu.compiler.tvm_web import system_library
 
 # Where no portfolio is taken whole, configs are looked up at these for the sizes that are symbolic.
 SIZES = ((1, 1024), (1, 8192), (32, 2048))  # sequences, and the keys of each

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from attn_tune.kernels.emit import Expr, cast, let, stride_loop
-from attn_tune.kernels.memory import Memory, Table
+from attn_tune.kernels.emit import Expr, cast, let, reinterpret, stride_loop
+from attn_tune.kernels.memory import Memory, Table, pointer_type
 from attn_tune.space.device import Device
 
 Floats = list[Expr]  # consecutive float32 values, as scalars or as vectors laid end to end
@@ -36,6 +36,7 @@ class Launch:
 
 class Dialect(ABC):
     lanes = 1  # threads that run in step and can exchange values
+    runs_in_step = True  # `elementwise` gives each run of `lanes` indices to such threads
     columns: int  # of a row that one thread finishes at a time; divides 8
     dlpack_device: int
     is_host: bool  # runs in the caller's thread: needs no alignment, and can fail the call over a bad index
@@ -46,6 +47,14 @@ class Dialect(ABC):
 
     def select_device(self, device_id: Expr) -> None:  # noqa: B027
         """In host code, before anything that needs the device's context."""
+
+    def address_of(self, data: Expr, offset: Expr) -> Expr:
+        """In host code: where a DLTensor with these fields starts. Tensors overlap only if their addresses do."""
+        return data + offset
+
+    def pointer_to(self, name: str, dtype: str, data: Expr, offset: Expr, size: Expr) -> Expr:
+        """In host code: what a kernel gets for that tensor, which spans `size` bytes."""
+        return let(name, reinterpret(pointer_type(dtype), data + offset))
 
     @abstractmethod
     def launch(self, launches: Sequence[Launch]) -> None:

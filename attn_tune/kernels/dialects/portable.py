@@ -62,7 +62,7 @@ class Rounds:
 
 
 class PortableDialect(ScalarDialect):
-    is_host = False
+    is_host = runs_in_step = False
     offset_type = "int64"
     most_bindings = 30  # Metal has 31, and the numbers take one
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tvm import ir, tirx
 from tvm.tirx.script import builder as T
 
-from attn_tune.kernels.addresses import WORD_BYTES
+from attn_tune.kernels.addresses import OFFSET_BITS, WORD_BYTES
 from attn_tune.kernels.dialects.dialect import Launch
 from attn_tune.kernels.dialects.portable import WebGpuDialect
 from attn_tune.kernels.dialects.workspace import allocate, release, static_word
@@ -45,10 +45,12 @@ class TvmWebDialect(WebGpuDialect):
         for function in (ALLOCATE, UPLOAD, COPY):
             self.define(PREFIX + function, DEVICE_FUNCTIONS, function)
 
-    def located(self, name: str, dtype: str, number: Expr, start: Expr, size: Expr) -> Expr:
-        """The pointer that stands for `size` bytes from `start` on, in the buffer with this number."""
-        pointer = let(name, reinterpret(pointer_type(dtype), number))
-        self._spans[pointer] = _Span(cast(start, "int64"), cast(size, "int64"))
+    def address_of(self, data: Expr, offset: Expr) -> Expr:
+        return (data << cast(OFFSET_BITS, "uint64")) + offset
+
+    def pointer_to(self, name: str, dtype: str, data: Expr, offset: Expr, size: Expr) -> Expr:
+        pointer = let(name, reinterpret(pointer_type(dtype), data))
+        self._spans[pointer] = _Span(cast(offset, "int64"), cast(let("size", size), "int64"))
         return pointer
 
     def define(self, name: str, maker: str, *arguments: str) -> None:
@@ -66,9 +68,9 @@ class TvmWebDialect(WebGpuDialect):
     def borrowed(self, table: Sequence[int], floats: int) -> Iterator[tuple[Memory, Memory]]:
         """Scratch may go back to the pool at once, since all work runs in the order in which it was queued."""
         nothing, table_size, size = cast(0, "uint64"), WORD_BYTES * len(table), WORD_BYTES * floats
-        values = self.located("table", "int32", _resident(table_size, table) if table else nothing, 0, table_size)
+        values = self.pointer_to("table", "int32", _resident(table_size, table) if table else nothing, 0, table_size)
         scratch = allocate(self.dlpack_device, self._device_id, size) if floats else nothing
-        yield Memory(values, "int32"), Memory(self.located("partials", "float32", scratch, 0, size), "float32")
+        yield Memory(values, "int32"), Memory(self.pointer_to("partials", "float32", scratch, 0, size), "float32")
         if floats:
             release(self.dlpack_device, self._device_id, scratch)
 

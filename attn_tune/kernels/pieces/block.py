@@ -10,7 +10,7 @@ from attn_tune.kernels.gpu_rules import MAILBOX_BYTES, GpuTiling
 from attn_tune.kernels.memory import Memory
 from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.division import Budget
-from attn_tune.kernels.pieces.output import fill_padding, poisoned, store_row
+from attn_tune.kernels.pieces.output import fill_padding, poisoned, store_or_send
 from attn_tune.kernels.pieces.parcels import Parcels
 from attn_tune.kernels.pieces.rendezvous import Rendezvous, most_left_alone
 from attn_tune.kernels.pieces.schedule import Schedule, block_count
@@ -53,18 +53,13 @@ class Staging:
         return states[0]
 
     def store(self, tile: Tile, place: Place, bad: Expr) -> None:
-        """To the output when the tile is whole, else to this partition's slot."""
         access, dialect, parts = tile.access, self.dialect, self.tiling.spec.v_dim // self.dialect.columns
         counts = tile.rows * parts, self.tiling.most_rows * parts
         for part in shared_out("part", place.thread, place.threads, *counts, 4 if self.tiling.teams == 1 else 2):
             row, column = let("row", divide(part, parts)), let("column", remainder(part, parts) * dialect.columns)
             state = self.joined(row, column)
             state = replace(state, total=poisoned(access, state.total, bad))
-            with when(tile.partition.count == 1):
-                store_row(tile, dialect, row, column, state)
-            if access.split:
-                with when(tile.partition.count > 1):
-                    Parcels(tile, dialect).send(row, column, state)
+            store_or_send(tile, dialect, row, column, state, lambda *sent: Parcels(tile, dialect).send(*sent))
 
 
 @dataclass(frozen=True)

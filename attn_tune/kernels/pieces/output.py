@@ -1,5 +1,7 @@
 """From a row's final state to its output and log-sum-exp."""
 
+from collections.abc import Callable
+
 from tvm.tirx.script import builder as T
 
 from attn_tune.kernels.dialects.dialect import Dialect, Floats, Place
@@ -102,6 +104,17 @@ class RowEnd:
 
 def store_row(tile: Tile, dialect: Dialect, row: Expr, column: Expr, state: State) -> None:
     RowEnd.of(tile, dialect, row, state.top, state.total).store(column, state.sums)
+
+
+def store_or_send(
+    tile: Tile, dialect: Dialect, row: Expr, column: Expr, state: State, send: Callable[[Expr, Expr, State], None]
+) -> None:
+    """To the output when the tile is whole. Else `send` takes the state to this partition's slot."""
+    with when(tile.partition.count == 1):
+        store_row(tile, dialect, row, column, state)
+    if tile.access.split:
+        with when(tile.partition.count > 1):
+            send(row, column, state)
 
 
 def fill_padding(access: Access, dialect: Dialect, place: Place, broken: Expr) -> None:

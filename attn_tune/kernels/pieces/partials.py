@@ -1,10 +1,10 @@
 """The scratch through which the partitions of a tile pass their states to a later launch."""
 
 from attn_tune.kernels.dialects.dialect import Dialect
-from attn_tune.kernels.emit import Expr, let, when
+from attn_tune.kernels.emit import Expr, let
 from attn_tune.kernels.family import slot_floats
 from attn_tune.kernels.memory import Memory
-from attn_tune.kernels.pieces.output import store_row
+from attn_tune.kernels.pieces.output import store_or_send
 from attn_tune.kernels.pieces.softmax import State
 from attn_tune.kernels.pieces.tile import Tile
 
@@ -30,14 +30,12 @@ class Partials:
         return slot + element, slot + rows * width + (element >> 1)
 
     def store(self, row: Expr, column: Expr, state: State) -> None:
-        """To the output when the tile is whole, else to this partition's slot."""
-        with when(self._tile.partition.count == 1):
-            store_row(self._tile, self._dialect, row, column, state)
-        if self._tile.access.split:
-            with when(self._tile.partition.count > 1):
-                sums, weights = self._offsets(self._tile.partition.number, row, column)
-                self._dialect.store_floats(self._scratch, sums, state.sums, aligned=True)
-                self._dialect.store_floats(self._scratch, weights, [state.top, state.total], aligned=True)
+        store_or_send(self._tile, self._dialect, row, column, state, self._send)
+
+    def _send(self, row: Expr, column: Expr, state: State) -> None:
+        sums, weights = self._offsets(self._tile.partition.number, row, column)
+        self._dialect.store_floats(self._scratch, sums, state.sums, aligned=True)
+        self._dialect.store_floats(self._scratch, weights, [state.top, state.total], aligned=True)
 
     def load(self, partition: Expr, row: Expr, column: Expr) -> State:
         scratch, dialect = self._scratch, self._dialect

@@ -1,8 +1,8 @@
 """Hands a call's tiles to its blocks.
 
 An item is one partition of one tile. A sequence's tiles go from the last, which under a causal mask is the longest.
-A block starts on the item of its own number. Unless it has a stripe, on a GPU it then draws
-tickets, so that the work is balanced however long the items take; on a CPU it strides.
+A block starts on the item of its own number. Unless it has a stripe, a dealer gives it the next ones, usually by
+tickets, so that the work is balanced however long the items take.
 """
 
 from collections.abc import Iterator

@@ -6,7 +6,6 @@ from functools import partial
 
 from attn_tune.kernels.arguments import TOKENS, Arguments, TensorArgument
 from attn_tune.kernels.dialects.dialect import Dialect
-from attn_tune.kernels.dialects.portable import PortableDialect
 from attn_tune.kernels.emit import (
     INFINITY,
     Expr,
@@ -98,11 +97,10 @@ class CacheMerge(Program):
     def emit(self, dialect: Dialect) -> None:
         given = Unpacked(self.arguments, dialect)
         merge, tokens = _Merge(self, dialect, given.memories), given.sizes["tokens"]
-        portable = isinstance(dialect, PortableDialect)
-        threads = self.dim // dialect.columns if portable else dialect.lanes  # of a row
+        threads = dialect.lanes if dialect.runs_in_step else self.dim // dialect.columns  # of a row
         most = 2**30 // threads
         require(cast(tokens, "int64") * self.heads < most, f"a call may merge at most {most:,} rows")
-        steps = [(threads, merge.columns), (1, merge.lse)] if portable else [(threads, merge.in_step)]
+        steps = [(threads, merge.in_step)] if dialect.runs_in_step else [(threads, merge.columns), (1, merge.lse)]
         with when(tokens > 0):
             for each, step in steps:
                 body = partial(self._in_row, each, step)

@@ -12,10 +12,8 @@ from tvm import tirx
 from tvm.ir import PointerType, PrimType
 from tvm.tirx.script import builder as T
 
-from attn_tune.kernels.addresses import OFFSET_BITS
 from attn_tune.kernels.arguments import ALIGNED_ROWS, Arguments, Size, TensorArgument
 from attn_tune.kernels.dialects.dialect import Dialect
-from attn_tune.kernels.dialects.tvm_web import TvmWebDialect
 from attn_tune.kernels.emit import (
     Expr,
     absolute,
@@ -84,8 +82,8 @@ class Unpacked:
     """Declares the function's parameters, and offers each tensor as Memory and each size and scalar as a value."""
 
     def __init__(self, arguments: Arguments, dialect: Dialect) -> None:
-        self._aligned, self._dlpack_device = arguments.aligned and not dialect.is_host, dialect.dlpack_device
-        self._web = dialect if isinstance(dialect, TvmWebDialect) else None  # where `data` is a buffer's number
+        self._aligned = arguments.aligned and not dialect.is_host
+        self._dialect = dialect
         handles = {tensor.name: T.arg(f"{tensor.name}_tensor", T.handle()) for tensor in arguments.tensors}
         self.scalars = {name: T.arg(name, tirx.Var(name, dtype)) for name, dtype in arguments.scalars.items()}
         self.sizes: dict[str, Expr] = {}
@@ -153,7 +151,7 @@ class Unpacked:
         if self.device_id is None:
             self.device_id = field(_Field.DEVICE_ID, "int32")
         here = all_of(
-            field(_Field.DEVICE_TYPE, "int32") == self._dlpack_device,
+            field(_Field.DEVICE_TYPE, "int32") == self._dialect.dlpack_device,
             field(_Field.DEVICE_ID, "int32") == self.device_id,
         )
         check(here, "be on the kernel's kind of device, and on the same one as the other tensors")
@@ -171,7 +169,7 @@ class Unpacked:
         extents, strides = self._axes(tensor, given, rank, address(_Field.SHAPE), address(_Field.STRIDES))
         check(all_of(*map(partial(self._matches, tensor), tensor.shape, extents)), f"be {tensor.needs}")
         base, offset = address(_Field.DATA), field(_Field.BYTE_OFFSET, "uint64")
-        data = let("data", (base << cast(OFFSET_BITS, "uint64") if self._web else base) + offset)
+        data = let("data", self._dialect.address_of(base, offset))
         self._extents[name] = extents
         empty = any_of(*(extent == 0 for extent in extents))
         if tensor.rows:
@@ -184,11 +182,8 @@ class Unpacked:
             starts = [cast(data, "int64"), *(stride * item_bytes(tensor.dtypes[0]) for stride in strides[:-1])]
             aligned = all_of(*((start & ALIGNMENT_BYTES - 1) == 0 for start in starts))
             check(any_of(empty, aligned), f"{ALIGNED_ROWS} {ALIGNMENT_BYTES} bytes")
-        if self._web:
-            size = let("size", select(empty, 0, (_reach(extents, strides) + 1) * cast(bits >> 3, "int64")))
-            pointer = self._web.located(_identifier(name), tensor.dtypes[0], base, offset, size)
-        else:
-            pointer = let(_identifier(name), reinterpret(pointer_type(tensor.dtypes[0]), data))
+        size = select(empty, 0, (_reach(extents, strides) + 1) * cast(bits >> 3, "int64"))
+        pointer = self._dialect.pointer_to(_identifier(name), tensor.dtypes[0], base, offset, size)
         self.memories[name], self._bits[name] = (
             Memory(pointer, tensor.dtypes[0], tuple(strides), optional=tensor.optional),
             bits,

@@ -7,9 +7,9 @@ from attn_tune.targets.binary import Binary
 from attn_tune.targets.device_code import DeviceCode
 from attn_tune.targets.portable import Compiled
 from attn_tune.targets.webgpu import TVM_WEB
-from attn_tune.targets.webgpu.javascript import host_script
-from attn_tune.targets.webgpu.tvm_web import compile_for_tvm_web
-from attn_tune.targets.webgpu.wgsl import kernel_sources
+from attn_tune.targets.webgpu.compiler.javascript import host_script
+from attn_tune.targets.webgpu.compiler.tvm_web import compile_for_tvm_web
+from attn_tune.targets.webgpu.compiler.wgsl import kernel_sources
 
 IN_BROWSERS = (Attention, MergeStates, Scatter)
 

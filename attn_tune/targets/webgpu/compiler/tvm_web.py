@@ -20,7 +20,7 @@ from attn_tune.kernels.signatures.function import build_function
 from attn_tune.space.device import Device
 from attn_tune.targets.binary import Binary
 from attn_tune.targets.lowering import build_kernels, build_split, object_code, split_kernels
-from attn_tune.targets.webgpu.wgsl import kernel_sources
+from attn_tune.targets.webgpu.compiler.wgsl import kernel_sources
 
 WASM = {"kind": "llvm", "mtriple": "wasm32-unknown-unknown-wasm"}
 SYSTEM_LIBRARY = {"system_lib_prefix": ""}  # WebAssembly loads no libraries: objects register their functions at start
