@@ -60,6 +60,7 @@ class Tiling(ABC):
     targets: ClassVar[tuple[str, ...]]
     generator: ClassVar[str]  # a module with generate(access, tiling, dialect) -> list[Launch]
     specialist: ClassVar[bool] = False  # that it cannot serve a call is no news, and no fallback
+    splits_last_wave: ClassVar[bool] = False  # long, equal tiles that only partly fill that wave are cut to fill it
 
     @classmethod
     def space(cls) -> SearchSpace:
@@ -122,11 +123,6 @@ class Tiling(ABC):
     def resident(self) -> int:
         """Blocks that one unit runs at a time."""
         return 1
-
-    @property
-    def splits_last_wave(self) -> bool:
-        """Whether equal tiles that only partly fill their last wave are cut to fill it."""
-        return False
 
     @property
     def cached_bytes(self) -> int:

@@ -87,6 +87,7 @@ def _option_cases() -> list[Workload]:
         _case("rope-partial-interleaved", PREFILL, layout="ragged", rope=partial_rope),
         _case("rope-float32", FEW_QUERIES, rope={}, dtype="float32"),
         _case("rope-fp8", FEW_QUERIES, rope=partial_rope, kv_dtype=FP8),
+        _case("rope-fp8-prefill", [(150, 500), *PREFILL], rope={}, kv_dtype=FP8, head_dim=80, page_size=3),
         _case("fp8-float32", FEW_QUERIES, kv_dtype=FP8, dtype="float32"),
         _case("fp8-prefill", PREFILL, kv_dtype=FP8, dtype="bfloat16"),
         _case("shared-prefix", [(1, 700), (1, 320), (1, 321), (1, 400)], shared_prefix=320),

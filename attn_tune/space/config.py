@@ -8,7 +8,7 @@ from functools import cached_property
 
 # Every family has these, and takes them as arguments of the call: one build serves all their values.
 RUN_TIME_KNOBS = ("blocks", "partitions", "partition_keys")
-MAY_BE_ZERO = ("partitions", "prefetch", "overlap", "ping_pong", "packed", "held_dims", "split_last")
+MAY_BE_ZERO = ("partitions", "prefetch", "overlap", "ping_pong", "packed", "held_dims")
 
 
 def doublings(one: int, other: int) -> float:

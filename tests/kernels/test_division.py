@@ -39,9 +39,9 @@ def test_heavy_tiles_among_light_ones(place, partition_keys):
 @pytest.mark.parametrize("waves", [0.6, 0.7, 1.1, 2.0, 2.3])
 def test_only_the_last_wave_is_split(place, waves, cluster):
     tiles = round(waves * place.target.device.units / cluster + 0.3)
-    workload = changed("prefill", [(2 * cluster * tiles, 1500)], q_heads=32, kv_heads=1, head_dim=32, layout="ragged")
+    workload = changed("prefill", [(2 * cluster * tiles, 3100)], q_heads=32, kv_heads=1, head_dim=32, layout="ragged")
     knobs = {"row_groups": 1, "ping_pong": 0, "keys": 64, "partitions": 3, "partition_keys": 128}
-    place.with_knobs(split_last=1, cluster=cluster, **knobs).check_workload(workload)
+    place.with_knobs(cluster=cluster, **knobs).check_workload(workload)
 
 
 @on("emulator-wgmma", "gpu-wgmma")

@@ -81,6 +81,10 @@ def sync_block() -> None:
     emit(T.cuda.cta_sync())
 
 
+def sync_threads(barrier: Expr, threads: int) -> None:
+    ptx("bar.sync", cast(barrier, "uint32"), threads)
+
+
 def sync_cluster() -> None:
     ptx("barrier.cluster.arrive")
     ptx("barrier.cluster.wait")
@@ -115,6 +119,10 @@ def load_matrices(address: Expr, transposed: bool = False) -> list[Expr]:
 
 def pack_halves(low: Expr, high: Expr, dtype: str) -> Expr:
     return ptx_value(f"cvt.rn.{PTX_TYPES[dtype]}x2.f32", "uint32", as_expr(high), as_expr(low))
+
+
+def permute_bytes(first: Expr, second: Expr, selector: int) -> Expr:
+    return ptx_value("prmt.b32", "uint32", first, second, cast(selector, "uint32"))
 
 
 def widen_half(bits: Expr) -> Expr:
@@ -186,6 +194,20 @@ class CudaDialect(ScalarDialect):
         pairs = [fp8_pair_to_halves(bits) for bits in (word, word >> 16)[: (count + 1) // 2]]
         return [value for pair in pairs for value in self.unpack(pair, "float16", count)]
 
+    def widen_fp8_word(self, word: Expr, dtype: str) -> list[Expr]:
+        """Four FP8 values as words of a type that holds them exactly, as all three do. On sm_89 or later."""
+        if dtype == "float16":
+            return [fp8_pair_to_halves(word), fp8_pair_to_halves(word >> 16)]
+        bits = [bits_as(value, "uint32") for value in self.unpack(word, FP8)]
+        return bits if dtype == "float32" else [permute_bytes(bits[i], bits[i + 1], 0x7632) for i in (0, 2)]
+
+    def store_words(self, memory: Memory, offset: Expr, values: list[Expr]) -> None:
+        """One, two or four, in one store. The offset counts words."""
+        words = Local("words", len(values), "uint32")
+        for index, value in enumerate(values):
+            words[index] = value
+        memory.viewed_as("uint32").store(offset, words.vector(0, len(values)), aligned=True)
+
     def store_floats(self, memory: Memory, offset: Expr, values: Floats, aligned: bool = False) -> None:
         size, offset = item_bytes(memory.dtype), let("offset", offset)
         if not aligned or len(values) * size < 4:
@@ -193,13 +215,9 @@ class CudaDialect(ScalarDialect):
                 bits = value if size == 4 else cast(self.pack([value] * (4 // size), memory.dtype), memory.storage)
                 memory.store(offset + i, bits)
             return
-        words, per_store = Local("words", len(values) * size // 4, "uint32"), min(len(values) * size // 4, 4)
-        for word in range(words.shape[0]):
-            words[word] = self.pack(values[word * 4 // size : (word + 1) * 4 // size], memory.dtype)
-        for word in range(0, words.shape[0], per_store):
-            memory.viewed_as("uint32").store(
-                _in_words(offset, size) + word, words.vector(word, per_store), aligned=True
-            )
+        words = [self.pack(values[first:][: 4 // size], memory.dtype) for first in range(0, len(values), 4 // size)]
+        for first in range(0, len(words), 4):
+            self.store_words(memory, _in_words(offset, size) + first, words[first:][:4])
 
     def pack_words(self, values: Floats, dtype: str) -> list[Expr]:
         """None of them is EMPTY: rounding to 16 bits gives another NaN."""

@@ -7,7 +7,7 @@ which need no barrier; prefill uses one team, whose warps have different rows.
 from collections.abc import Callable
 from functools import partial
 
-from attn_tune.kernels.dialects.cuda import CudaDialect, sync_block
+from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, sync_block
 from attn_tune.kernels.dialects.dialect import Launch, Place
 from attn_tune.kernels.emit import Cell, Expr, all_of, let, select, stride_loop, when
 from attn_tune.kernels.family import ceil_to
@@ -16,7 +16,6 @@ from attn_tune.kernels.memory import Memory
 from attn_tune.kernels.mma.float32 import Float32Products
 from attn_tune.kernels.mma.layout import Seat
 from attn_tune.kernels.mma.loads import KeyLoader
-from attn_tune.kernels.mma.preparation import Preparation
 from attn_tune.kernels.mma.products import Fp8Products, Products
 from attn_tune.kernels.mma.rules import MmaTiling, operand_dtype
 from attn_tune.kernels.pieces.access import Access
@@ -25,6 +24,7 @@ from attn_tune.kernels.pieces.copies import await_copies, commit_copies, copy_qu
 from attn_tune.kernels.pieces.fragment_output import store_fragment_row
 from attn_tune.kernels.pieces.fragments import FragmentRows
 from attn_tune.kernels.pieces.output import poisoned
+from attn_tune.kernels.pieces.preparation import Crew, Preparation
 from attn_tune.kernels.pieces.tile import Tile
 from attn_tune.problem.dtypes import FP8
 
@@ -39,7 +39,7 @@ def _attend(
     tiling: MmaTiling, dialect: CudaDialect, tile: Tile, place: Place, shared: Memory, under_way: Callable[[], None]
 ) -> Sums:
     seat = Seat.of(tiling, place, shared)
-    loader, preparation, ahead = KeyLoader(seat, tile), Preparation(seat, tile, dialect), tiling.stages - 1
+    loader, preparation, ahead = KeyLoader(seat, tile), Preparation(tile, dialect, shared), tiling.stages - 1
     steps, first, end = tile.steps(tiling.keys)
     first = let("first_step", first + seat.team)
 
@@ -61,7 +61,9 @@ def _attend(
     upcoming = [[Cell("entry", word) for word in entry] for entry in early[ahead]]
     await_copies(ahead)
     sync_block()
-    preparation.queries()
+    if tiling.spec.rotary_dim:
+        preparation.rotate_queries(place.thread, place.threads, seat.queries)
+        sync_block()
 
     warp, oldest = _Warp(seat, tile, dialect), Cell("oldest_slot", 0)
     with stride_loop("step", first, end, tiling.teams) as step:
@@ -77,12 +79,22 @@ def _attend(
         for cells, words in zip(upcoming, look_up(step + tiling.stages * tiling.teams), strict=True):
             for cell, word in zip(cells, words, strict=True):
                 cell.value = word
-        preparation.step(first_key, current)
+        if tiling.spec.rotary_dim or tiling.widens:
+            _prepare(seat, preparation, first_key, current)
         with when(step == first):
             under_way()
         warp.add_keys(first_key, current)
         oldest.value = select(current == ahead, 0, current + 1)
     return Sums(loader.bad.value, warp.stage, warp.store if tiling.teams == 1 else None)
+
+
+def _prepare(seat: Seat, preparation: Preparation, first_key: Expr, slot: Expr) -> None:
+    tiling, stage, operands = seat.tiling, seat.stage(slot), seat.operands(slot)
+    crew = Crew(seat.team_warp * WARP + seat.lane, tiling.team_warps * WARP, tiling.keys)
+    preparation.keys(crew, stage.k, operands.k, first_key, tiling.score_dims)
+    if not tiling.spec.v_in_k:
+        preparation.values(crew, stage.v, operands.v)
+    seat.sync_team()
 
 
 class _Warp:

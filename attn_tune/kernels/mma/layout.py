@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from attn_tune.kernels.dialects.cuda import WARP, ptx, shared_address, sync_block, sync_warp
+from attn_tune.kernels.dialects.cuda import WARP, shared_address, sync_block, sync_threads, sync_warp
 from attn_tune.kernels.dialects.dialect import Place
-from attn_tune.kernels.emit import Expr, cast, divide, let, remainder
+from attn_tune.kernels.emit import Expr, divide, let, remainder
 from attn_tune.kernels.gpu_rules import LINE_BYTES
 from attn_tune.kernels.memory import Memory
 from attn_tune.kernels.mma.rules import MAX_WARPS, MmaTiling, operand_dtype
-from attn_tune.kernels.pieces.copies import CHUNK_BYTES, LINE_CHUNKS
+from attn_tune.kernels.pieces.copies import CHUNK_BYTES, LINE_CHUNKS, SharedRows
 
 
 def advanced(address: Expr, chunks: int) -> Expr:
@@ -18,12 +18,6 @@ def advanced(address: Expr, chunks: int) -> Expr:
     All tiles start on a line, so an xor moves within the line, and the rest becomes an instruction's constant offset.
     """
     return (address ^ chunks % LINE_CHUNKS * CHUNK_BYTES) + chunks // LINE_CHUNKS * LINE_BYTES
-
-
-class SharedRows(NamedTuple):
-    start: Expr  # in bytes from the start of shared memory
-    row_bytes: int
-    dtype: str
 
 
 class Step(NamedTuple):
@@ -71,7 +65,7 @@ class Seat:
     def _step(self, slot: Expr, row_bytes: tuple[int, int], dtype: str) -> Step:
         tiling = self.tiling
         k = SharedRows(tiling.q_bytes + self.team * tiling.team_bytes + slot * tiling.stage_bytes, row_bytes[0], dtype)
-        v = SharedRows(k.start + tiling.keys * k.row_bytes, row_bytes[1], dtype)
+        v = SharedRows(k.start + tiling.keys * k.row_step, row_bytes[1], dtype)
         return Step(k, k if tiling.spec.v_in_k else v)
 
     def stage(self, slot: Expr) -> Step:
@@ -86,7 +80,7 @@ class Seat:
 
     def sync_dim_warps(self) -> None:
         barrier = 1 + MAX_WARPS + divide(self.warp, self.tiling.dim_warps)
-        ptx("bar.sync", cast(barrier, "uint32"), self.tiling.dim_warps * WARP)
+        sync_threads(barrier, self.tiling.dim_warps * WARP)
 
     def sync_team(self) -> None:
         if self.tiling.team_warps == 1:
@@ -94,4 +88,4 @@ class Seat:
         elif self.tiling.teams == 1:
             sync_block()
         else:
-            ptx("bar.sync", cast(1 + self.team, "uint32"), self.tiling.team_warps * WARP)
+            sync_threads(1 + self.team, self.tiling.team_warps * WARP)

@@ -6,13 +6,10 @@ enough, since 0 x NaN is NaN.
 
 from functools import partial
 
-from attn_tune.kernels.dialects.cuda import WARP
 from attn_tune.kernels.emit import Cell, Expr, all_of, any_of, divide, let, negate
 from attn_tune.kernels.mma.layout import Seat
-from attn_tune.kernels.pieces.copies import LINE_CHUNKS, copy_row, key_policy, swizzled
+from attn_tune.kernels.pieces.copies import LINE_CHUNKS, ROWS_AT_ONCE, copy_row, key_policy
 from attn_tune.kernels.pieces.tile import Tile
-
-ROWS_AT_ONCE = WARP // LINE_CHUNKS
 
 
 class KeyLoader:
@@ -36,7 +33,7 @@ class KeyLoader:
 
     def copy(self, first_key: Expr, entries: list[list[Expr]], slot: Expr) -> None:
         seat, tile, tiling, spec = self._seat, self._tile, self._seat.tiling, self._seat.tiling.spec
-        chunk, stage = seat.lane & LINE_CHUNKS - 1, seat.stage(slot)
+        stage = seat.stage(slot)
         for number, entry in enumerate(entries):
             first_row = self._first_row + number * self._rows_per_entry
             k, v, bad = tile.locate(let("key", first_key + first_row), entry)
@@ -49,8 +46,8 @@ class KeyLoader:
                     for start, memory in ((k, tile.access.k), (v, tile.access.v))
                 )
                 wanted = all_of(seen, negate(bad))
-                target = swizzled(row, chunk, stage.k.row_bytes, seat.shared_base + stage.k.start)
+                target = stage.k.lane_target(seat.shared_base, row, seat.lane)
                 self._copy_row(tile.access.k, k_row, wanted, (spec.head_dim, tiling.score_dims), target)
                 if not spec.v_in_k:  # columns past v_dim may hold anything: they are never stored
-                    target = swizzled(row, chunk, stage.v.row_bytes, seat.shared_base + stage.v.start)
+                    target = stage.v.lane_target(seat.shared_base, row, seat.lane)
                     self._copy_row(tile.access.v, v_row, wanted, (spec.v_dim, spec.v_dim), target)

@@ -18,14 +18,13 @@ from attn_tune.kernels.dialects.cuda import (
     PTX_TYPES,
     WARP,
     CudaDialect,
-    fp8_pair_to_halves,
     load_matrices,
     pack_halves,
+    permute_bytes,
     ptx,
-    ptx_value,
 )
 from attn_tune.kernels.dialects.dialect import Floats
-from attn_tune.kernels.emit import Expr, Local, bits_as, cast, let, tree
+from attn_tune.kernels.emit import Expr, Local, let, tree
 from attn_tune.kernels.mma.layout import Seat, advanced
 from attn_tune.kernels.pieces.copies import CHUNK_BYTES, swizzled
 
@@ -35,10 +34,6 @@ Fragment = list[Expr]
 def _mma(dtype: str, accumulator: Fragment, left: Fragment, right: Fragment) -> None:
     kind = PTX_TYPES[dtype]
     ptx(f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32", *accumulator, *left, *right, *accumulator)
-
-
-def _permute(first: Expr, second: Expr, selector: int) -> Expr:
-    return ptx_value("prmt.b32", "uint32", first, second, cast(selector, "uint32"))
 
 
 class Products:
@@ -153,19 +148,12 @@ class Fp8Products(Products):
             words[step, half, 0] = seat.shared.viewed_as("uint32").load(offset >> 2, 2, aligned=True)
         return [words[step, half, i] for step, i, half in product((0, 1), repeat=3)]
 
-    def _widened(self, word: Expr, dtype: str) -> Fragment:
-        """Four FP8 values as two pairs. Both 16-bit types hold them exactly."""
-        if dtype == "float16":
-            return [fp8_pair_to_halves(word), fp8_pair_to_halves(word >> 16)]
-        bits = [bits_as(value, "uint32") for value in self._dialect.unpack(word, self._spec.kv_dtype)]
-        return [_permute(bits[i], bits[i + 1], 0x7632) for i in (0, 2)]
-
     def _add_scores(self, scores: Local, pair: int, queries: list[Fragment], words: Fragment) -> None:
         for step in (0, 1):
-            widened = [x for word in words[step::2] for x in self._widened(word, self._spec.dtype)]
+            widened = [x for word in words[step::2] for x in self._dialect.widen_fp8_word(word, self._spec.dtype)]
             super()._add_scores(scores, pair, [x[4 * step :][:4] for x in queries], widened)
 
     def _value_fragments(self, words: Fragment) -> list[Fragment]:
         """The even and then the odd columns of each 16."""
-        pairs = [self._widened(_permute(word, word, 0x3120), "float16") for word in words]
+        pairs = [self._dialect.widen_fp8_word(permute_bytes(word, word, 0x3120), "float16") for word in words]
         return [[pairs[first][parity], pairs[first + 1][parity]] for first in (0, 2) for parity in (0, 1)]

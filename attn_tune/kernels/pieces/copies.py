@@ -4,7 +4,9 @@ Within a 128-byte line, 16-byte chunk c of row r lies at c ^ (r % 8), so that ei
 different banks. Eight lanes copy one line. What is not wanted is filled with zeros and never read.
 """
 
-from attn_tune.kernels.dialects.cuda import ptx
+from typing import NamedTuple
+
+from attn_tune.kernels.dialects.cuda import WARP, ptx
 from attn_tune.kernels.emit import Expr, all_of, cast, divide, let, select, shared_out, when
 from attn_tune.kernels.gpu_rules import LINE_BYTES
 from attn_tune.kernels.memory import Memory
@@ -14,12 +16,31 @@ from attn_tune.problem.dtypes import item_bytes
 EVICT_NORMAL, EVICT_FIRST = 0x10 << 56, 0x12F << 52  # what createpolicy gives
 CHUNK_BYTES = 16
 LINE_CHUNKS = LINE_BYTES // CHUNK_BYTES
+ROWS_AT_ONCE = WARP // LINE_CHUNKS
 
 
 def swizzled(row: Expr, chunk: Expr, row_bytes: int, start: Expr = 0) -> Expr:
     """`start` is on a line. The xor comes last, so that ptxas cannot keep a uniform part of the sum in a register of
     its own: given a cache policy too, versions before 13.4 then emit an illegal cp.async."""
     return start + row * row_bytes + chunk * CHUNK_BYTES ^ (row & LINE_CHUNKS - 1) * CHUNK_BYTES
+
+
+class SharedRows(NamedTuple):
+    """Sizes are in bytes."""
+
+    start: Expr  # from the start of shared memory
+    row_step: int
+    dtype: str
+    line_step: int = LINE_BYTES
+
+    def byte(self, row: Expr, column: Expr) -> Expr:
+        within = let("within", column * item_bytes(self.dtype))
+        line = self.start + divide(within, LINE_BYTES) * self.line_step + row * self.row_step
+        return line + (within & LINE_BYTES - 1 ^ (row & LINE_CHUNKS - 1) * CHUNK_BYTES)
+
+    def lane_target(self, shared_base: Expr, row: Expr, lane: Expr) -> Expr:
+        """For `copy_row`."""
+        return swizzled(row, lane & LINE_CHUNKS - 1, self.row_step, shared_base + self.start)
 
 
 def key_policy(tile: Tile, readers: int = 1) -> Expr:

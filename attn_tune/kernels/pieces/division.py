@@ -38,6 +38,7 @@ from attn_tune.problem.spec import Spec
 # Of the blocks aimed for, enough to call the device filled. A second wave costs a GPU more than it costs a CPU.
 FULL_GPU, FULL_CPU = 0.66, 0.85
 DEALT_WAVES = 2  # from so many waves of equal tiles, tickets do better than stripes
+LEAST_LAST_KEYS = 3000  # of the last wave's tiles. With fewer, the merge costs more than the cut saves
 MOST_LAST_WAVES = 3  # that the parts of the last wave's tiles may take
 STRIPED_FULL = 0.8  # of the blocks, that must be in a crew
 MOST_STRIPED_KEYS = 2**29
@@ -242,8 +243,9 @@ class Division:
                     striped.value = all_of(possible, negate(any_of(at_once, dealt)))
                     balanced.value, self.striped = any_of(balanced.value, at_once), striped.value
             if split and tiling.splits_last_wave:
-                level = all_of(equal, survey.has_level_tiles(access.spec, tile_rows))
-                self._split_last_wave(survey, split, blocks, level)
+                self._split_last_wave(
+                    survey, split, blocks, all_of(equal, survey.has_level_tiles(access.spec, tile_rows))
+                )
         few = tiles < MOST_EVEN_ITEMS - (split.slots if split else 0)
         usual = all_of(not access.spec.batch_invariant, negate(any_of(self.striped, survey.broken)))
         self.even = let("even", all_of(usual, survey.alike, balanced.value, few))
@@ -251,7 +253,8 @@ class Division:
     def _split_last_wave(self, survey: Survey, split: Split, blocks: Expr, level: Expr) -> None:
         """Equal tiles that leave a wave partly empty are cut, so that their parts about fill one wave or a few."""
         whole, partitions = Cell("whole_tiles", 0), Cell("last_partitions", self.even_partitions)
-        with when(all_of(level, 2 * survey.tiles > blocks, survey.tiles < MOST_EVEN_ITEMS)):
+        long = survey.longest >= LEAST_LAST_KEYS
+        with when(all_of(long, level, 2 * survey.tiles > blocks, survey.tiles < MOST_EVEN_ITEMS)):
             whole.value, partitions.value = quotient(survey.tiles, blocks) * blocks, 1
             rest = let("rest", maximum(survey.tiles - whole.value, 1))
             keys, start = _real(survey.longest), _real(split.least_keys)  # starting an item costs as much as those

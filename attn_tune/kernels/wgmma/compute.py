@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, ptx
+from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, ptx, sync_threads
 from attn_tune.kernels.emit import (
     Cell,
     Expr,
@@ -32,7 +32,7 @@ from attn_tune.kernels.pieces.rendezvous import Rendezvous
 from attn_tune.kernels.pieces.tile import Tile
 from attn_tune.kernels.wgmma.orders import Order, Orders
 from attn_tune.kernels.wgmma.products import Products, finish, pin
-from attn_tune.kernels.wgmma.rings import Cursor, Rings
+from attn_tune.kernels.wgmma.rings import MERGE_BARRIER, TURN_BARRIERS, Cursor, Rings
 from attn_tune.kernels.wgmma.rules import (
     EXPONENT_TURNS,
     GROUP_ROWS,
@@ -43,12 +43,7 @@ from attn_tune.kernels.wgmma.rules import (
     WgmmaTiling,
 )
 
-TURN_BARRIERS, MERGE_BARRIER = 1, 4
 HALVES: list[Half] = [(0, 0), (0, 1)]
-
-
-def _barrier(kind: str, number: Expr, threads: int) -> None:
-    ptx(f"bar.{kind}", cast(number, "uint32"), threads)
 
 
 class Warpgroup:
@@ -77,7 +72,7 @@ class Warpgroup:
             rendezvous.finish(order.most_alone)
             with when(self._first_row < tile.rows):
                 self._store(tile, products, weights)
-            rendezvous.merge(order.words, partial(_barrier, "sync", MERGE_BARRIER, threads))
+            rendezvous.merge(order.words, partial(sync_threads, MERGE_BARRIER, threads))
 
     def _start_sums(self, products: Products) -> None:
         self._v.wait()
@@ -112,12 +107,12 @@ class Scoring(Warpgroup):
 
     def _await_turn(self, unit: int) -> None:
         if unit == self._tiling.ping_pong:
-            _barrier("sync", TURN_BARRIERS + self._group, 2 * GROUP_THREADS)
+            sync_threads(TURN_BARRIERS + self._group, 2 * GROUP_THREADS)
 
     def _end_turn(self, unit: int) -> None:
         if unit == self._tiling.ping_pong:
             following = select(self._group == self._tiling.groups - 1, 0, self._group + 1)
-            _barrier("arrive", TURN_BARRIERS + following, 2 * GROUP_THREADS)
+            ptx("bar.arrive", cast(TURN_BARRIERS + following, "uint32"), 2 * GROUP_THREADS)
 
     def _start_scores(self, products: Products) -> None:
         rows = self._group * GROUP_ROWS * LINE_BYTES if self._tiling.row_groups > 1 else 0

@@ -1,7 +1,8 @@
 """Attention on Hopper.
 
 A persistent block has one warpgroup that loads and up to three that compute. Of the loading warps, the first has the
-schedule and the keys, the second the values, and the others the queries. All meet only through the rings.
+schedule and the keys, the second the values, and the others the queries; where TMA cannot serve, all
+four share all the loads. Warps meet only through the rings.
 """
 
 from dataclasses import replace
@@ -26,6 +27,7 @@ from attn_tune.kernels.pieces.schedule import Schedule, block_count
 from attn_tune.kernels.pieces.tickets import Tickets
 from attn_tune.kernels.wgmma.cluster import Cluster, Zigzag, by_clusters
 from attn_tune.kernels.wgmma.compute import Following, Scoring, Warpgroup
+from attn_tune.kernels.wgmma.gathering import Gatherer
 from attn_tune.kernels.wgmma.loads import StepLoader, TensorMap, load_queries
 from attn_tune.kernels.wgmma.orders import Orders
 from attn_tune.kernels.wgmma.rings import GROUP_WARPS, QUERY_WARPS, Cursor, Ring, Rings
@@ -36,9 +38,9 @@ LEAD_WARP, VALUE_WARP, FIRST_QUERY_WARP = 0, 1, GROUP_WARPS - QUERY_WARPS
 
 def generate(access: Access, tiling: WgmmaTiling, dialect: CudaDialect) -> list[Launch]:
     spec = access.spec
-    maps = [TensorMap.encode("k", access, access.k, spec.head_dim, tiling.k_panels, tiling.run_keys)]
-    if not spec.v_in_k:
-        maps.append(TensorMap.encode("v", access, access.v, spec.v_dim, tiling.v_panels, tiling.run_keys))
+    caches = [("k", access.k, spec.head_dim, tiling.k_panels), ("v", access.v, spec.v_dim, tiling.v_panels)]
+    by_tma = caches[: 0 if tiling.gathers else 1 if spec.v_in_k else 2]
+    maps = [TensorMap.encode(access, tiling.run_keys, *cache) for cache in by_tma]
     access = replace(access, spec=replace(spec, kv_heads=spec.kv_heads * tiling.readers))
     dealt = by_clusters(access, tiling.cluster)
     clusters = block_count(dealt, tiling)
@@ -63,8 +65,8 @@ class _Block:
 
     def run(self, dealt: Access, budget: Budget | None) -> None:
         warp, clustered, (few, many) = self._warp, self._tiling.cluster > 1, self._tiling.role_registers
-        with when(warp == VALUE_WARP):
-            for source in self._maps:
+        for source in self._maps:
+            with when(warp == VALUE_WARP):
                 source.prefetch()
         with when(all_of(warp >= GROUP_WARPS, self._lane == 0)):
             self._rings.initialize(warp - GROUP_WARPS)
@@ -76,7 +78,7 @@ class _Block:
                     ptx("setmaxnreg.dec.sync.aligned.u32", few)
                 with when(warp == LEAD_WARP):
                     self._lead(dealt, budget)
-                self._follow()
+                (self._gather_behind if self._tiling.gathers else self._follow)()
             with computing():
                 if few < many:
                     ptx("setmaxnreg.inc.sync.aligned.u32", many)
@@ -87,36 +89,39 @@ class _Block:
     def _loader(self, source: TensorMap, ring: Ring) -> StepLoader:
         return StepLoader(self._tiling, self._dialect, source, self._rings, ring, self._cluster.rank, self._lane)
 
+    def _gatherer(self) -> Gatherer:
+        return Gatherer(self._tiling, self._dialect, self._rings, self._warp, self._lane)
+
     def _lead(self, dealt: Access, budget: Budget | None) -> None:
         tiling, dialect, lane = self._tiling, self._dialect, self._lane
         own, among = (replace(place, thread=lane, threads=WARP) for place in (self._place, self._cluster.place))
         schedule, pen = Schedule(dealt, tiling, dialect, among, budget), Cursor(self._rings.orders, fills=True)
-        keys, broadcast = self._loader(self._maps[0], self._rings.k), partial(dialect.from_lane, lane=0)
-        dealer = Zigzag(among) if tiling.cluster > 1 else Tickets(dealt.split, own, broadcast)
+        loader = self._gatherer() if tiling.gathers else self._loader(self._maps[0], self._rings.k)
+        dealer = Zigzag(among) if tiling.cluster > 1 else Tickets(dealt.split, own, partial(dialect.from_lane, lane=0))
         with schedule.tiles(dealer) as tile:
             order = self._orders.give(pen, tile, most_left_alone(schedule))
-
-            def on_step(is_last: Expr, bad: Expr) -> None:
-                dealer.draw(all_of(schedule.more, is_last))
-                with when(all_of(bad, lane == 0)):
-                    order.mark_bad()
-
-            steps = keys.load(tile, on_step)
+            steps = loader.load(order, lambda is_last: dealer.draw(all_of(schedule.more, is_last)))
             dealer.draw(all_of(schedule.more, steps == 0))
         self._orders.end(pen)
         fill_padding(self._access, dialect, own, schedule.broken)
+
+    def _gather_behind(self) -> None:
+        with when(self._warp != LEAD_WARP):
+            gatherer = self._gatherer()
+            with self._orders.taken() as order:
+                gatherer.load(order)
 
     def _follow(self) -> None:
         for source in self._maps[1:]:
             with when(self._warp == VALUE_WARP):
                 values = self._loader(source, self._rings.v)
                 with self._orders.taken() as order:
-                    values.load(order.tile)
+                    values.load(order)
         with when(self._warp >= FIRST_QUERY_WARP):
             queries, first = Cursor(self._rings.q, fills=True), Cell("first", True)
             with self._orders.taken() as order:
                 thread = let("thread", self._place.thread - FIRST_QUERY_WARP * WARP)
-                load_queries(self._tiling, order.own, queries, thread)
+                load_queries(self._tiling, order.own, queries, thread, QUERY_WARPS * WARP)
                 with when(first.value):
                     self._rings.opened.open()
                 first.value = False

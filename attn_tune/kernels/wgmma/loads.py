@@ -7,7 +7,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
 from attn_tune.kernels.arguments import ALIGNED_ROWS
-from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, fence_for_async_readers, ptx, sync_warp
+from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, fence_for_async_readers, ptx, sync_threads, sync_warp
 from attn_tune.kernels.emit import (
     Expr,
     all_of,
@@ -32,13 +32,16 @@ from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.copies import (
     CHUNK_BYTES,
     LINE_CHUNKS,
+    SharedRows,
     await_copies,
     commit_copies,
     copy_queries,
     key_policy,
 )
+from attn_tune.kernels.pieces.preparation import Preparation
 from attn_tune.kernels.pieces.tile import Tile
-from attn_tune.kernels.wgmma.rings import QUERY_WARPS, Cursor, Ring, Rings
+from attn_tune.kernels.wgmma.orders import Order
+from attn_tune.kernels.wgmma.rings import QUERY_BARRIER, Cursor, Ring, Rings
 from attn_tune.kernels.wgmma.rules import PANEL, WgmmaTiling
 from attn_tune.problem.spec import ALIGNMENT_BYTES
 
@@ -55,7 +58,7 @@ class TensorMap:
     panels: int
 
     @classmethod
-    def encode(cls, name: str, access: Access, cache: Memory, width: int, panels: int, run_keys: int) -> "TensorMap":
+    def encode(cls, access: Access, run_keys: int, name: str, cache: Memory, width: int, panels: int) -> "TensorMap":
         """In host code. The axes are column, token, head, and page or sequence."""
         *outer, token, head = (cast(stride, "int64") for stride in cache.strides)
         (count, tokens), strides = access.keys.axes, [token, head, *(outer or [cast(0, "int64")])]
@@ -105,20 +108,22 @@ class StepLoader:
         self._has_run = lane < tiling.keys // tiling.run_keys
         self._issues = all_of(self._has_run, tiling.cluster == 1 or remainder(lane, tiling.cluster) == rank)
 
-    def load(self, tile: Tile, on_step: Callable[[Expr, Expr], None] | None = None) -> Expr:
+    def load(self, order: Order, on_step: Callable[[Expr], None] = lambda _: None) -> Expr:
         """From the tile's last step to its first. Returns their number.
 
-        `on_step` is told whether a step is the final one, and whether a page of it is bad.
+        `on_step` is told whether a step is the final one.
         """
-        tiling, lane, cursor = self._tiling, self._lane, self._cursor
+        tiling, tile, lane, cursor = self._tiling, order.tile, self._lane, self._cursor
         steps, first, end = tile.steps(tiling.keys)
         count = let("count", end - first)
         kv_head, policy = let("kv_head", divide(tile.kv_head, tiling.readers)), key_policy(tile, tiling.readers)
         with loop("turn", count, unroll=1) as turn:
             first_key = steps.first_key(end - 1 - turn)
             (token, page, bad), used = self._run(tile, first_key), let("used", tile.keys.length - first_key)
-            if on_step:
-                on_step(turn == count - 1, bad is not False and self._dialect.lane_any(bad))
+            on_step(turn == count - 1)
+            if self._leads and bad is not False:
+                with when(all_of(self._dialect.lane_any(bad), lane == 0)):  # whose arrival publishes it
+                    order.mark_bad()
             with when(not self._leads or turn > 0):
                 self._opened.wait()
             cursor.wait()
@@ -182,11 +187,16 @@ class StepLoader:
         sync_warp()
 
 
-def load_queries(tiling: WgmmaTiling, tile: Tile, cursor: Cursor, thread: Expr) -> None:
+def load_queries(
+    tiling: WgmmaTiling, tile: Tile, cursor: Cursor, thread: Expr, threads: int, preparation: Preparation | None = None
+) -> None:
     size, steps = (tiling.tile_rows, tiling.score_dims), (LINE_BYTES, tiling.tile_rows * LINE_BYTES)
     cursor.wait()
-    copy_queries(tile, thread, QUERY_WARPS * WARP, size, cursor.address, steps)
+    copy_queries(tile, thread, threads, size, cursor.address, steps)
     commit_copies()
     await_copies(0)
+    if preparation and tiling.spec.rotary_dim:
+        sync_threads(QUERY_BARRIER, threads)
+        preparation.rotate_queries(thread, threads, SharedRows(cursor.offset, steps[0], tiling.spec.dtype, steps[1]))
     fence_for_async_readers()
     cursor.pass_on()

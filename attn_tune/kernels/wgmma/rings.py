@@ -13,6 +13,7 @@ BARRIER_BYTES = 8
 ORDER_WORDS, ORDER_SLOTS = 20, 4
 QUERY_WARPS = 2  # of the loading warpgroup; of the others, one has the schedule and the keys, and one the values
 GROUP_WARPS = GROUP_THREADS // WARP
+TURN_BARRIERS, MERGE_BARRIER, QUERY_BARRIER = 1, 4, 5  # of the hardware's numbered ones; each warpgroup has a turn
 
 
 @dataclass(frozen=True)
@@ -117,16 +118,18 @@ class Rings:
     @classmethod
     def of(cls, tiling: WgmmaTiling, shared: Memory) -> "Rings":
         scoring, computing, v_in_k = GROUP_WARPS * tiling.row_groups, GROUP_WARPS * tiling.groups, tiling.spec.v_in_k
+        for_queries, for_steps = (GROUP_WARPS, GROUP_WARPS) if tiling.gathers else (QUERY_WARPS, 1)  # warps that load
         sizes = [
-            (tiling.q_bytes, tiling.q_stages, QUERY_WARPS * WARP, scoring),
-            (tiling.k_bytes, tiling.stages, 1, computing if v_in_k else scoring),
-            (tiling.v_bytes, 0 if v_in_k else tiling.stages, 1, computing),
+            (tiling.q_bytes, tiling.q_stages, for_queries * WARP, scoring),
+            (tiling.k_bytes, tiling.stages, for_steps, computing if v_in_k else scoring),
+            (tiling.v_bytes, 0 if v_in_k else tiling.stages, for_steps, computing),
             (tiling.relay_bytes, tiling.dim_groups - 1, GROUP_THREADS, GROUP_THREADS),
             (4 * ORDER_WORDS, ORDER_SLOTS, 1, computing + QUERY_WARPS + (not v_in_k)),
             (0, tiling.stages, 1, 1),
             (0, 1, QUERY_WARPS * WARP, 1),
         ]
-        base, start, barriers = shared_address(shared), 0, sum(size * slots for size, slots, _, _ in sizes)
+        base, barriers = shared_address(shared), sum(tiling.dock_bytes) + sum(x[0] * x[1] for x in sizes)
+        start = sum(tiling.dock_bytes)  # they come first
         rings = []
         for size, slots, fillers, emptiers in sizes:
             rings.append(Ring(shared, base, start, size, slots, barriers, fillers, emptiers))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from attn_tune.kernels.family import LEAST_KEYS_PER_QUERY, Tiling, ceil_to, likely_rows, mean_rows, most_rows
+from attn_tune.kernels.family import Tiling, ceil_to, likely_rows, mean_rows, most_rows
 from attn_tune.kernels.gpu_rules import FEW_KEYS, LINE_BYTES, RESERVED_BYTES, THREAD_REGISTERS, UNIT_REGISTERS
 from attn_tune.problem.spec import ALIGNMENT_BYTES, Spec
 from attn_tune.problem.workload import Shape
@@ -19,6 +19,7 @@ TRAY_BYTES = 512  # through which a warp lines up its output
 MAX_GROUPS, REGISTER_STEP = 3, 8
 PRODUCT_REGISTERS = 32  # that a wgmma needs beside its accumulator
 LOADING_REGISTERS = 32, 56  # what a loading thread needs, and what keeps it from spilling
+GATHERING_REGISTERS = 56, 88
 OTHER_REGISTERS = 24, 56  # the same for a computing thread, beside its fragments
 TENSOR_TURNS, EXPONENT_TURNS = 1, 2  # the values of ping_pong
 LEAST_WORK = 2**28  # multiplications in a call, about
@@ -38,21 +39,20 @@ class WgmmaTiling(Tiling):
     unit_blocks: int
     cluster: int
     order_megabytes: int
-    split_last: int
 
     family = "wgmma"
     targets = ("cuda",)
     generator = "attn_tune.kernels.wgmma.generate"
-    specialist = True
+    specialist = splits_last_wave = True
 
     @classmethod
     def obstacles(cls, spec: Spec, device: Device) -> Mapping[str, object]:
         return {
             "it needs sm_90a": device.arch != "sm_90a",
-            "it multiplies 16-bit floats only": spec.kv_dtype not in ("float16", "bfloat16"),
+            "it multiplies 16-bit floats only": spec.dtype == "float32",
             f"it needs rows that start at multiples of {ALIGNMENT_BYTES} bytes": not spec.aligned,
-            f"it needs pages of a multiple of {SWIZZLE_ROWS} keys": spec.paged and spec.page_size % SWIZZLE_ROWS > 0,
-            "it does not rotate keys": spec.rotary_dim > 0,
+            "it needs rotary_dim to be a multiple of 16": spec.rotary_dim % 16 > 0,
+            "it reads keys that are also the values only by TMA": spec.v_in_k and gathers(spec),
             f"it needs values at most {2 * MAX_COLUMNS} wide": spec.v_dim > 2 * MAX_COLUMNS,
         }
 
@@ -72,7 +72,6 @@ class WgmmaTiling(Tiling):
             "ping_pong": TENSOR_TURNS if knobs["row_groups"] > 1 else 0,
             "cluster": 1,
             "order_megabytes": 24,
-            "split_last": 0,
             "blocks": 1,
             "partitions": 3 if knobs["row_groups"] * spec.v_dim <= MAX_COLUMNS else 2,
             "partition_keys": 128 if spec.v_dim > 128 else 256,
@@ -91,8 +90,8 @@ class WgmmaTiling(Tiling):
         return self.unit_blocks
 
     @property
-    def splits_last_wave(self) -> bool:
-        return self.split_last == 1
+    def gathers(self) -> bool:
+        return gathers(self.spec)
 
     @property
     def readers(self) -> int:
@@ -146,6 +145,12 @@ class WgmmaTiling(Tiling):
         return 0 if self.spec.v_in_k else self.keys * self.v_panels * LINE_BYTES
 
     @property
+    def dock_bytes(self) -> tuple[int, ...]:
+        """Where a step of FP8 keys and one of values arrive."""
+        widths = self.score_dims, self.spec.v_dim
+        return tuple(self.keys * ceil_to(width, LINE_BYTES) * self.spec.fp8 for width in widths)
+
+    @property
     def relay_bytes(self) -> int:
         """Through which a step's weights and factors reach the warpgroup that computes no scores."""
         return GROUP_THREADS * (self.keys + 16) * (self.dim_groups - 1)
@@ -156,7 +161,7 @@ class WgmmaTiling(Tiling):
 
     @property
     def _bytes_beside_q(self) -> int:
-        return self.stages * (self.k_bytes + self.v_bytes) + self.relay_bytes + CONTROL_BYTES
+        return self.stages * (self.k_bytes + self.v_bytes) + sum(self.dock_bytes) + self.relay_bytes + CONTROL_BYTES
 
     @property
     def q_stages(self) -> int:
@@ -187,9 +192,16 @@ class WgmmaTiling(Tiling):
         if self.start_registers >= THREAD_REGISTERS:
             return THREAD_REGISTERS, THREAD_REGISTERS
         pool = self.start_registers * (1 + self.groups)
-        most, plenty = ((pool - x) // self.groups // REGISTER_STEP * REGISTER_STEP for x in LOADING_REGISTERS)
+        loading = GATHERING_REGISTERS if self.gathers else LOADING_REGISTERS
+        most, plenty = ((pool - x) // self.groups // REGISTER_STEP * REGISTER_STEP for x in loading)
         computing = min(most, max(plenty, ceil_to(self.fragment_registers + OTHER_REGISTERS[1], REGISTER_STEP)))
         return pool - computing * self.groups, computing
+
+    @property
+    def _can_gather(self) -> bool:
+        """A lane looks up one row of a step. Turns on the exponent units need a gate that TMA's loaders open."""
+        alone = self.cluster == self.packed == 1 and not self.prefetch
+        return alone and self.keys <= GROUP_THREADS and self.ping_pong != EXPONENT_TURNS
 
     @property
     def fits(self) -> bool:
@@ -203,7 +215,7 @@ class WgmmaTiling(Tiling):
             and self.keys <= MAX_COLUMNS
             and 2 <= self.stages <= 8
             and self.overlap <= 1
-            and self.split_last <= (0 if self.spec.batch_invariant else 1)
+            and (not self.gathers or self._can_gather)
             and self.held_dims % 16 == 0
             and self.held_dims <= self.score_dims
             and (self.packed == 1 or (self.packed == 0 and self.spec.group > 1))
@@ -220,15 +232,14 @@ class WgmmaTiling(Tiling):
             and self.item_rows - GROUP_ROWS < rows
             and (self.dim_groups == 1 or self.group_dims >= 128)
             and (self.dim_groups > 1 or not (self.prefetch or self.held_dims))
-            and (not self.split_last or _has_long_level_tiles(self.spec, shape))
             and self.keys * width >= 6144
             and (self.groups > 1 or rows <= 8 * GROUP_ROWS)
         )
 
 
-def _has_long_level_tiles(spec: Spec, shape: Shape) -> bool:
-    far = not spec.causal or LEAST_KEYS_PER_QUERY * mean_rows(spec, shape) <= spec.group * shape.kv_capacity
-    return far and shape.kv_capacity > FEW_KEYS
+def gathers(spec: Spec) -> bool:
+    """Whether the loading warps copy keys themselves. TMA cannot change them, and is slow on a few at a time."""
+    return spec.fp8 or spec.rotary_dim > 0 or (spec.paged and spec.page_size % SWIZZLE_ROWS > 0)
 
 
 def _usual_tiles(spec: Spec, shape: Shape, device: Device) -> dict[str, int]:
@@ -240,6 +251,8 @@ def _usual_tiles(spec: Spec, shape: Shape, device: Device) -> dict[str, int]:
         return {"row_groups": 1 if rows <= GROUP_ROWS else 2, "keys": 64, "stages": 3 if width <= 128 else 2}
     if width == 128 and (unit_keys := waves * shape.kv_capacity) <= 2 * FEW_KEYS:  # short steps start sooner
         return {"row_groups": 1 if waves <= 0.5 and unit_keys <= FEW_KEYS else 2, "keys": 64, "stages": 3}
+    if gathers(spec):
+        return {"row_groups": 2, "keys": 128 if width <= 128 else 64, "stages": 3 if width <= 64 or not spec.fp8 else 2}
     # A third warpgroup leaves no registers for changes to the scores, and lengthens each tile's diagonal.
     if waves >= 9 and not (spec.softcap or spec.alibi or spec.mask):
         if width == 64 and mean_rows(spec, shape) >= 2**13:
