@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from functools import partial, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.shell_completion import CompletionItem
@@ -18,7 +18,6 @@ from attn_tune.targets import ALIASES, BACKENDS
 if TYPE_CHECKING:
     from attn_tune.problem.workload import Workload
 
-Named = TypeVar("Named")
 PATH = click.Path(path_type=Path, readable=False)
 
 
@@ -66,7 +65,7 @@ def skip_pytorch() -> None:
             del sys.modules["torch"]
 
 
-def matching(items: list[Named], name: Callable[[Named], str], globs: tuple[str, ...]) -> list[Named]:
+def matching[Named](items: list[Named], name: Callable[[Named], str], globs: tuple[str, ...]) -> list[Named]:
     kept = [item for item in items if not globs or any(name(item) == x or fnmatchcase(name(item), x) for x in globs)]
     if items and not kept:
         some = ", ".join(map(name, items[:5]))

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self, TypeVar
+from typing import Self
 
 import psutil
 
@@ -15,8 +15,6 @@ from attn_tune.space.device import Device
 from attn_tune.store.cache import KernelCache
 from attn_tune.targets.binary import Binary
 from attn_tune.targets.compiling import compile_program, symbol_of
-
-T = TypeVar("T")
 
 BUILD_SECONDS = 120
 BYTES_PER_BUILDER = 2**30
@@ -53,11 +51,11 @@ class Builders:
         except WorkerLostError as error:
             raise CompileError(f"the compiler failed: {error}") from None
 
-    def compute(self, seconds: float, function: Callable[..., T], *arguments: object) -> Future[T]:
+    def compute[T](self, seconds: float, function: Callable[..., T], *arguments: object) -> Future[T]:
         """Other work for the same processes."""
         return self._threads.submit(self._call, seconds, function, *arguments)
 
-    def _call(self, seconds: float, function: Callable[..., T], *arguments: object) -> T:
+    def _call[T](self, seconds: float, function: Callable[..., T], *arguments: object) -> T:
         if not (worker := getattr(self._own, "worker", None)) or not worker.alive:
             worker = self._own.worker = Worker()
             self._workers.append(worker)

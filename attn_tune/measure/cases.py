@@ -1,7 +1,7 @@
 """Small workloads on which attention kernels tend to go wrong. `attn-tune verify` and the tests both run them."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +9,6 @@ from attn_tune.problem.dtypes import FLOATS, FP8
 from attn_tune.problem.spec import KV_LAYOUTS, PAGE_LISTS
 from attn_tune.problem.workload import MASK_KINDS, Workload
 
-Item = TypeVar("Item")
 Lengths = Sequence[tuple[int, int]]  # q_len and kv_len of each sequence
 
 # Most cases differ from this in few fields, so that many of them share a kernel.
@@ -100,10 +99,10 @@ def _option_cases() -> list[Workload]:
 def random_case(rng: np.random.Generator) -> Workload:
     """Any spec, with about two options and lengths that favour the edges of tiles."""
 
-    def pick(values: Sequence[Item]) -> Item:
+    def pick[Item](values: Sequence[Item]) -> Item:
         return values[int(rng.integers(len(values)))]
 
-    def sometimes(value: Item, chance: float = 0.2) -> Item | None:
+    def sometimes[Item](value: Item, chance: float = 0.2) -> Item | None:
         return value if rng.random() < chance else None
 
     def length(most: int) -> int:

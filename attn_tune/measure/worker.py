@@ -12,11 +12,9 @@ import threading
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import Any
 
 from attn_tune.errors import AttnTuneError
-
-T = TypeVar("T")
 
 
 class WorkerLostError(AttnTuneError):
@@ -45,7 +43,7 @@ class Worker:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def call(self, seconds: float | None, function: Callable[..., T], *arguments: Any) -> T:
+    def call[T](self, seconds: float | None, function: Callable[..., T], *arguments: Any) -> T:
         """Returns or raises what the function does. If it crashes or takes too long, the worker is gone."""
         try:
             self._connection.send((function, arguments))

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import cycle
-from typing import Any, TypeVar
+from typing import Any
 
 import matplotlib.style
 import numpy as np
@@ -45,10 +45,9 @@ STYLE: dict[Any, Any] = {
 MOST_MARKS = 300  # of workloads, in one plot or one row of it
 
 Colors = dict[str, str]  # by family
-Mark = TypeVar("Mark")
 
 
-def thinned(ordered: Sequence[Mark]) -> list[Mark]:
+def thinned[Mark](ordered: Sequence[Mark]) -> list[Mark]:
     """All, or else an even sample that keeps the first and the last."""
     places = np.linspace(0, len(ordered) - 1, min(len(ordered), MOST_MARKS))
     return [ordered[round(place)] for place in places]

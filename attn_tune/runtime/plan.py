@@ -74,7 +74,6 @@ class Plan:
         self._launches: list[_Launch] = []
 
     def _load(self) -> list[_Launch]:
-        """No cached_property: on Python 3.11 its lock would make every new plan wait while one of them compiles."""
         self._steps = self._recipe.steps(self._aligned)
         self._launches = [self._prepared(step, self._names) for step in self._steps]
         return self._launches

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import tvm_ffi
 
@@ -30,7 +30,6 @@ from attn_tune.targets.target import Target
 if TYPE_CHECKING:
     from attn_tune.store.database import Database
 
-Record = TypeVar("Record")
 
 log = logging.getLogger("attn_tune")
 # Never unloaded: a captured graph may hold a kernel after its dispatcher is gone.
@@ -124,7 +123,7 @@ class Tuned(Source):
         same_heads = self._read(lambda database: database.specs(spec.head_dim, spec.group))
         return [other for other in same_heads if geometry(other) == geometry(spec)]
 
-    def _read(self, query: Callable[["Database"], list[Record]]) -> list[Record]:
+    def _read[Record](self, query: Callable[["Database"], list[Record]]) -> list[Record]:
         if not self._path.exists():
             return []
         from attn_tune.store.database import Database  # a bundle is served by a Python that lacks SQLite too

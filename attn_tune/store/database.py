@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, fields
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from attn_tune.problem.fields import finite
 from attn_tune.problem.spec import Spec
@@ -19,8 +19,6 @@ from attn_tune.store.connection import for_reading, for_writing, transaction
 from attn_tune.store.places import database_path, existing_database
 from attn_tune.store.records import OK, History, Trial, Winner
 from attn_tune.store.results import config_from_json, device_from_json
-
-Record = TypeVar("Record")
 
 DEVICE_COLUMNS = [field.name for field in fields(Device)]
 
@@ -156,7 +154,7 @@ class Database:
             parameters["names"] = json.dumps(list(names))
         return " AND ".join(conditions), parameters
 
-    def _readable(self, parse: Callable[[sqlite3.Row], Record], sql: str, parameters: Any = ()) -> list[Record]:
+    def _readable[Record](self, parse: Callable[[sqlite3.Row], Record], sql: str, parameters: Any = ()) -> list[Record]:
         """A row that was edited, or that has a later version's option, does not take the others with it."""
         records, faults = [], []
         for row in self._connection.execute(sql, parameters).fetchall():
@@ -170,7 +168,7 @@ class Database:
         return records
 
 
-def read(given: Path | None, query: Callable[[Database], list[Record]]) -> list[Record]:
+def read[Record](given: Path | None, query: Callable[[Database], list[Record]]) -> list[Record]:
     """From the given database, which must exist, or else from the user's, which need not."""
     if not (path := database_path(existing_database(given))).exists():
         return []

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from attn_tune.errors import AttnTuneError, InputError
 from attn_tune.measure.worker import Worker
@@ -16,8 +16,6 @@ from attn_tune.space.device import Device, Peaks
 from attn_tune.targets import open_target
 from attn_tune.targets.target import Target
 from attn_tune.tuner import runner
-
-T = TypeVar("T")
 
 START_SECONDS = 600
 
@@ -146,7 +144,7 @@ class Fleet:
             self._threads[-1].start()
             self._change.notify_all()
 
-    def submit(self, job: Callable[[Station], T]) -> Future[T]:
+    def submit[T](self, job: Callable[[Station], T]) -> Future[T]:
         outcome: Future[T] = Future()
         self._jobs.put((job, outcome))
         return outcome
