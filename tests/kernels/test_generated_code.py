@@ -40,7 +40,7 @@ def test_attention_compiles_to_a_cubin(family, name, device):
     assert ELF in compile_program(default_program(family, workload, device), device).device_module
 
 
-@pytest.mark.parametrize("name", ["prefill", "dense-padded", "mla"])
+@pytest.mark.parametrize("name", ["prefill", "dense-padded", "mla", "rope-fp8-prefill"])
 def test_wgmma_compiles_to_a_cubin(name):
     assert ELF in compile_program(default_program("wgmma", CASES[name], H100), H100).device_module
 
@@ -97,7 +97,7 @@ def test_an_option_that_is_off_leaves_no_trace(family):
         "alibi",
         "slope",
         "mask",
-        "bias",
+        "masked",
         "rope",
         "turned",
         "scales",

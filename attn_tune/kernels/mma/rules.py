@@ -44,6 +44,11 @@ class MmaTiling(GpuTiling):
         }
 
     @classmethod
+    def wants(cls, spec: Spec, shape: Shape, device: Device) -> bool:
+        """With so few rows, FP8 that is widened to float32 in shared memory is slower than on CUDA cores."""
+        return not (spec.fp8 and spec.dtype == "float32" and mean_rows(spec, shape) <= 2)
+
+    @classmethod
     def preferred(cls, spec: Spec, shape: Shape, device: Device) -> Mapping[str, int]:
         """In decode a warp's step is 8 KiB, and a multiprocessor has about 64 KiB on its way."""
         rows, size = mean_rows(spec, shape), item_bytes(operand_dtype(spec))
@@ -51,27 +56,38 @@ class MmaTiling(GpuTiling):
         streams = few and rows * spec.v_dim <= 8192  # teams read keys of their own, as fast as they come
         dim_warps = min(power_of_two(spec.v_dim / (128 if few or size == 4 else 256)), 4)
         # With too few keys to split, only smaller tiles fill the device.
-        share = shape.queries * spec.q_heads / (3 * device.units) if not few and shape.kv_capacity <= FEW_KEYS else rows
+        unsplit, blocks = (4 * FEW_KEYS, device.units) if size == 4 else (FEW_KEYS, 3 * device.units)
+        share = shape.queries * spec.q_heads / blocks if not few and shape.kv_capacity <= unsplit else rows
         warp_rows = 32 if rows > 512 and share > 64 and not wide and size < 4 else 16
         row_warps = min(power_of_two(min(rows, share) / warp_rows), 4, MAX_WARPS // dim_warps)
         row_warps = 1 if streams and rows > 32 else row_warps
         warps = cls._streaming_warps(spec, shape, device) if streams and size == 2 and not spec.v_in_k else 4
+        warps = MAX_WARPS if size == 4 and not streams else warps
+        key_warps = max(warps // (dim_warps * (1 if streams else row_warps)), 1)
+        brief = not streams and key_warps > 2  # teams with few keys each
         narrow_pairs = streams and size == 2 and row_warps == 2 and spec.v_dim <= 64
         warp_key_bytes = (spec.head_dim + (0 if spec.v_in_k else spec.v_dim)) * size / dim_warps
         if streams:
             keys = min(max(power_of_two((3072 if size == dim_warps == 1 else 6144) / warp_key_bytes), 16), 64)
         else:
-            keys = 16 if wide and size == 4 else 32 if wide or size == 4 or warp_rows * spec.v_dim > 2048 else 64
+            keys = (
+                16
+                if brief or (wide and size == 4)
+                else 32
+                if wide or size == 4 or warp_rows * spec.v_dim > 2048
+                else 64
+            )
+        shallow = not streams and (brief or size == 4 or (wide and row_warps > 1))
         return {
             "warp_rows": warp_rows,
             "row_warps": row_warps,
-            "key_warps": max(warps // (dim_warps * (1 if streams else row_warps)), 1),
+            "key_warps": key_warps,
             "dim_warps": dim_warps,
             "keys": keys,
-            "stages": 2 if warps == 2 or (wide and not streams and row_warps > 1) else 4 if narrow_pairs else 3,
+            "stages": 2 if warps == 2 or shallow else 4 if narrow_pairs else 3,
             "blocks": 1 if rows <= 32 and size > 1 and not spec.rotary_dim else 3,
-            "partitions": 8 if few else 3,
-            "partition_keys": 64 if rows <= 8 and shape.kv_capacity > 128 else 128 if rows <= 32 else 256,
+            "partitions": 8 if few or (size == 4 and not wide) else 3,
+            "partition_keys": 64 if rows <= 8 and shape.kv_capacity > 128 else 128 if rows <= 32 or size == 4 else 256,
         }
 
     @staticmethod

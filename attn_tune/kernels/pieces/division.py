@@ -16,6 +16,7 @@ from attn_tune.kernels.emit import (
     Expr,
     all_of,
     any_of,
+    as_expr,
     cast,
     clamp,
     divide,
@@ -38,10 +39,11 @@ from attn_tune.problem.spec import Spec
 # Of the blocks aimed for, enough to call the device filled. A second wave costs a GPU more than it costs a CPU.
 FULL_GPU, FULL_CPU = 0.66, 0.85
 DEALT_WAVES = 2  # from so many waves of equal tiles, tickets do better than stripes
-LEAST_LAST_KEYS = 3000  # of the last wave's tiles. With fewer, the merge costs more than the cut saves
+LEAST_LAST_KEYS = 2400  # of the last wave's tiles. With fewer, the merge costs more than the cut saves
 MOST_LAST_WAVES = 3  # that the parts of the last wave's tiles may take
 STRIPED_FULL = 0.8  # of the blocks, that must be in a crew
 MOST_STRIPED_KEYS = 2**29
+STRIPE_END_KEYS = 256  # take as long as the merge that waits for the stripe whose last item starts late
 EVEN = 1.125  # the longest sequence over the mean, up to which all are treated alike
 MANY_WAVES = 0.25  # then a partition's start-up is not hidden by idle units, so it must be this much less frequent
 MOST_EVEN_ITEMS = 2**20  # below it `quotient` is exact
@@ -117,12 +119,14 @@ class Survey:
         alike = cast(each, "int64") * cast(queries.batch, "int64") == cast(every, "int64")
         return cls(total, most_keys, each, let("tiles", every * heads), alike, dialect.lane_any(broken.value))
 
+    def stagger(self, spec: Spec, tile_rows: int) -> Expr:
+        """By how many keys a sequence's tiles may differ."""
+        return _real(self.most_tiles) * (tile_rows / spec.group) if spec.causal and not spec.decode else 0.0
+
     def has_level_tiles(self, spec: Spec, tile_rows: int) -> Expr:
-        """Whether a sequence's tiles see about as many keys as each other."""
-        if not spec.causal or spec.decode:
-            return True
-        queries = _real(self.most_tiles) * (tile_rows / spec.group)
-        return LEAST_KEYS_PER_QUERY * queries * _real(self.tiles) <= self.work
+        """Whether they see about as many keys as each other."""
+        stagger = self.stagger(spec, tile_rows)
+        return is_constant(stagger) or LEAST_KEYS_PER_QUERY * stagger * _real(self.tiles) <= self.work
 
 
 class Found:
@@ -236,29 +240,29 @@ class Division:
                 balanced.value = any_of(equal, longest * self._per_key.value < _real(self.even_partitions + 1))
                 if plan := self.stripes:
                     possible = plan.make(access.spec, survey, blocks, tile_rows)
-                    stripe = _real(plan.length.value) + _real(plan.gap)  # it usually starts a second item
+                    stripe = _real(plan.length.value + plan.gap + STRIPE_END_KEYS)  # it usually starts a second item
                     short = longest <= _real(self.even_partitions) * stripe
                     at_once = let("at_once", all_of(survey.alike, budget.fills, short))
                     dealt = all_of(equal, tiles >= DEALT_WAVES * plan.crews.value * plan.crew.value)
                     striped.value = all_of(possible, negate(any_of(at_once, dealt)))
                     balanced.value, self.striped = any_of(balanced.value, at_once), striped.value
             if split and tiling.splits_last_wave:
-                self._split_last_wave(
-                    survey, split, blocks, all_of(equal, survey.has_level_tiles(access.spec, tile_rows))
-                )
+                self._split_last_wave(survey, split, blocks, tile_rows, equal)
         few = tiles < MOST_EVEN_ITEMS - (split.slots if split else 0)
         usual = all_of(not access.spec.batch_invariant, negate(any_of(self.striped, survey.broken)))
         self.even = let("even", all_of(usual, survey.alike, balanced.value, few))
 
-    def _split_last_wave(self, survey: Survey, split: Split, blocks: Expr, level: Expr) -> None:
+    def _split_last_wave(self, survey: Survey, split: Split, blocks: Expr, tile_rows: int, equal: Expr) -> None:
         """Equal tiles that leave a wave partly empty are cut, so that their parts about fill one wave or a few."""
         whole, partitions = Cell("whole_tiles", 0), Cell("last_partitions", self.even_partitions)
-        long = survey.longest >= LEAST_LAST_KEYS
-        with when(all_of(long, level, 2 * survey.tiles > blocks, survey.tiles < MOST_EVEN_ITEMS)):
+        spec, many = self._access.spec, all_of(2 * survey.tiles > blocks, survey.tiles < MOST_EVEN_ITEMS)
+        with when(all_of(survey.longest >= LEAST_LAST_KEYS, many, equal, survey.has_level_tiles(spec, tile_rows))):
             whole.value, partitions.value = quotient(survey.tiles, blocks) * blocks, 1
             rest = let("rest", maximum(survey.tiles - whole.value, 1))
             keys, start = _real(survey.longest), _real(split.least_keys)  # starting an item costs as much as those
-            most = let("most", clamp(cast(keys / start, "int32"), 1, MAX_PARTITIONS_OF_TILE))
+            # A part must outlast the wait for the slowest whole tile, or its merge is left to one block.
+            least = start + select(whole.value > 0, as_expr(survey.stagger(spec, tile_rows)), 0.0)
+            most = let("most", clamp(cast(keys / least, "int32"), 1, MAX_PARTITIONS_OF_TILE))
             least_cost = Cell("least_cost", keys)
             for waves in range(1, MOST_LAST_WAVES + 1):
                 count = let("count", clamp(quotient(minimum(waves * blocks, split.slots), rest), 1, most))

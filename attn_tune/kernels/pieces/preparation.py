@@ -1,19 +1,19 @@
 """What happens to rows in shared memory before tensor cores read them: RoPE, and the widening of FP8."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from attn_tune.kernels.dialects.cuda import CudaDialect
 from attn_tune.kernels.dialects.dialect import Floats
-from attn_tune.kernels.emit import Expr, Local, divide, let, loop, minimum, remainder, stride_loop
+from attn_tune.kernels.emit import Expr, Local, divide, let, remainder, stride_loop
 from attn_tune.kernels.memory import Memory
-from attn_tune.kernels.pieces.copies import CHUNK_BYTES, SharedRows
+from attn_tune.kernels.pieces.copies import CHUNK_BYTES, LINE_CHUNKS, SharedRows
 from attn_tune.kernels.pieces.rope import TileRows
 from attn_tune.kernels.pieces.tile import Tile
 from attn_tune.problem.dtypes import item_bytes
 
 RUN = 8  # columns that a thread reads together
-RUNS_AT_ONCE = 4  # are loaded before any is stored, since the compiler cannot tell that they lie apart
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,12 @@ class Crew:
     rows: Expr
     first_row: Expr = 0
 
-    def place(self, turn: Expr, parts: int) -> tuple[Expr, Expr]:
-        """The row and the part of this thread's turn. Where it can, a thread keeps to one part."""
-        if self.threads % parts:
-            item = let("item", self.thread + turn * self.threads)
-            return let("row", self.first_row + divide(item, parts)), let("part", remainder(item, parts))
-        row = self.first_row + divide(self.thread, parts) + turn * (self.threads // parts)
-        return let("row", row), let("part", remainder(self.thread, parts))
+    @contextmanager
+    def items(self, rows: Expr, parts: int) -> Iterator[tuple[Expr, Expr]]:
+        """A loop over this thread's parts of the first rows. Where it can, a thread keeps to one part."""
+        with stride_loop("item", self.thread, rows * parts, self.threads) as item:
+            part = remainder(item if self.threads % parts else self.thread, parts)
+            yield let("row", self.first_row + divide(item, parts)), let("part", part)
 
 
 class Preparation:
@@ -55,27 +54,24 @@ class Preparation:
     def _widen(self, crew: Crew, source: SharedRows, target: SharedRows, first_column: int, end: int) -> None:
         if source.dtype == target.dtype or not (parts := (end - first_column) // RUN):
             return
-        turns = -(-crew.rows * parts // crew.threads)
-        at_once = next(count for count in range(RUNS_AT_ONCE, 0, -1) if turns % count == 0)
-        words, last_row = self._shared.viewed_as("uint32"), crew.first_row + crew.rows - 1
-        with loop("batch", turns // at_once, unroll=1) as batch:
-            places = [crew.place(batch * at_once + turn, parts) for turn in range(at_once)]
-            if crew.rows * parts % crew.threads:  # the threads that are left over repeat work
-                places = [(minimum(row, last_row), part) for row, part in places]
-            narrow = Local("narrow", (at_once, RUN // 4), "uint32")
-            for i, (row, part) in enumerate(places):
-                narrow[i, 0] = words.load(source.byte(row, first_column + part * RUN) >> 2, RUN // 4, aligned=True)
-            for i, (row, part) in enumerate(places):
+        words, period = self._shared.viewed_as("uint32"), crew.rows if crew.rows % LINE_CHUNKS else LINE_CHUNKS
+        further = range(0, crew.rows, period)  # the swizzle repeats, so these rows lie at constant distances
+        with crew.items(period, parts) as (row, part):
+            column, narrow = first_column + part * RUN, Local("narrow", (len(further), RUN // 4), "uint32")
+            start = let("source", source.byte(row, column) >> 2)
+            targets = [let("target", x >> 2) for x in _pieces(target, row, column)]
+            for i, rows in enumerate(further):  # all before any store, which the compiler would not let them pass
+                narrow[i, 0] = words.load(start + rows * source.row_step // 4, RUN // 4, aligned=True)
+            for i, rows in enumerate(further):
                 wide = [x for word in narrow.row(i) for x in self._dialect.widen_fp8_word(word, target.dtype)]
-                for number, start in enumerate(_pieces(target, row, first_column + part * RUN)):
-                    self._dialect.store_words(words, start >> 2, wide[4 * number :][:4])
+                for number, start in enumerate(targets):
+                    self._dialect.store_words(words, start + rows * target.row_step // 4, wide[4 * number :][:4])
 
     def _rotate(self, crew: Crew, source: SharedRows, target: SharedRows, position: Callable[[Expr], Expr]) -> None:
         dialect, rotator = self._dialect, self._reader.rotator
         assert rotator is not None
         parts = rotator.rotary_dim // (2 * RUN)
-        with stride_loop("item", crew.thread, crew.rows * parts, crew.threads) as item:
-            row, part = crew.place(divide(item, crew.threads), parts)
+        with crew.items(crew.rows, parts) as (row, part):
             runs = (2 * part, 2 * part + 1) if rotator.interleaved else (part, part + parts)
             first, second = (self._load(source, row, run * RUN) for run in runs)
             if rotator.interleaved:

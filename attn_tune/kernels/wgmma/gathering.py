@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, fence_for_async_readers, sync_warp
-from attn_tune.kernels.emit import Cell, Expr, all_of, cast, divide, let, loop, negate, when
+from attn_tune.kernels.emit import Cell, Expr, all_of, cast, divide, let, loop, maximum, negate, when
 from attn_tune.kernels.gpu_rules import LINE_BYTES
 from attn_tune.kernels.memory import Memory
 from attn_tune.kernels.pieces.copies import (
@@ -40,37 +40,35 @@ class _Stream:
 
     def __init__(self, tiling: WgmmaTiling, dialect: CudaDialect, crew: Crew, ring: Ring, dock: int) -> None:
         self._tiling, self._dialect, self._crew, self._ring = tiling, dialect, crew, ring
-        self._cursor, self._docks = Cursor(ring, fills=True), tiling.spec.fp8
+        self._started, self._finished, self._docks = Cursor(ring, fills=True), Cursor(ring, fills=True), tiling.spec.fp8
         self._dock = SharedRows(dock, LINE_BYTES, tiling.spec.kv_dtype, tiling.keys * LINE_BYTES)
 
-    @property
-    def _slot(self) -> SharedRows:
-        return self._dock._replace(start=self._cursor.offset, dtype=self._tiling.spec.dtype)
-
-    @property
-    def _arrivals(self) -> SharedRows:
-        return self._dock if self._docks else self._slot
+    def _slot(self, cursor: Cursor) -> SharedRows:
+        return self._dock._replace(start=let("slot", cursor.offset), dtype=self._tiling.spec.dtype)
 
     def start(self, memory: Memory, found: _Found, widths: tuple[int, int], policy: Expr) -> None:
+        lane, rows, flag = self._crew.thread, self._dock, cast(found.wanted, "int32")
         if not self._docks:
-            self._cursor.wait()
-        lane, rows, flag = self._crew.thread, self._arrivals, cast(found.wanted, "int32")
+            self._started.wait()
+            rows = self._slot(self._started)
+            self._started.advance()
         for first in range(0, self._crew.rows, ROWS_AT_ONCE):
             own = first + divide(lane, LINE_CHUNKS)
             offset, wanted = (self._dialect.from_lane(x, own) for x in (found.offset, flag))
             target = rows.lane_target(self._ring.base, self._crew.first_row + own, lane)
             copy_row(lane, memory, offset, wanted != 0, widths, target, rows.line_step, policy)
 
-    def finish(self, prepare: Callable[[Crew, SharedRows, SharedRows], None]) -> None:
-        """The other stream's copies, which started later, may still be on their way."""
-        await_copies(1)
+    def finish(self, prepare: Callable[[Crew, SharedRows, SharedRows], None], later: int) -> None:
+        """Of the oldest step that was started. So many later groups of copies may still be on their way."""
+        await_copies(later)
         sync_warp()
         if self._docks:
-            self._cursor.wait()
-        prepare(self._crew, self._arrivals, self._slot)
+            self._finished.wait()
+        slot = self._slot(self._finished)
+        prepare(self._crew, self._dock if self._docks else slot, slot)
         fence_for_async_readers()
         sync_warp()
-        self._cursor.pass_on(self._crew.thread == 0)
+        self._finished.pass_on(self._crew.thread == 0)
 
 
 class Gatherer:
@@ -94,7 +92,7 @@ class Gatherer:
         preparation = Preparation(tile, self._dialect, self._rings.k.shared)
 
         def own_key(turn: Expr) -> tuple[Expr, Expr]:
-            key = let("key", steps.first_key(end - 1 - turn) + self._crew.first_row + self._lane)
+            key = let("key", steps.first_key(maximum(end - 1 - turn, 0)) + self._crew.first_row + self._lane)
             return key, let("seen", all_of(turn < count, self._lane < self._crew.rows, tile.span.has(key)))
 
         entry = [Cell("entry", word) for word in tile.look_up(*own_key(0))]  # is loaded a step before its use
@@ -119,9 +117,14 @@ class Gatherer:
             on_step(turn == count - 1)
             self._v.start(tile.access.v, _Found(v_offset.value, wanted.value), (spec.v_dim, spec.v_dim), policy)
             commit_copies()
-            self._k.finish(
-                partial(preparation.keys, first_key=steps.first_key(end - 1 - turn), columns=tiling.score_dims)
+            prepare_keys = partial(
+                preparation.keys, first_key=steps.first_key(end - 1 - turn), columns=tiling.score_dims
             )
-            start_keys(turn + 1)
-            self._v.finish(preparation.values)
+            if tiling.stages > 2 and not spec.fp8:  # the next keys have somewhere to go before these are ready
+                start_keys(turn + 1)
+                self._k.finish(prepare_keys, 2)
+            else:
+                self._k.finish(prepare_keys, 1)
+                start_keys(turn + 1)
+            self._v.finish(preparation.values, 1)
         return count

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from dataclasses import fields as fields_of
 
 from attn_tune.kernels.dialects.cuda import CudaDialect, sync_warp
 from attn_tune.kernels.emit import Cell, Expr, cast, is_constant, let, repeat_while, when
@@ -15,6 +16,7 @@ from attn_tune.kernels.wgmma.rules import WgmmaTiling
 
 # The words of an order, after the two that are the mailbox of its merge.
 EXISTS, MOST_ALONE, BAD, FIELDS = 2, 3, 4, 5
+PARTITION_FIELDS = len(fields_of(Partition))
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,9 @@ class Order:
 
 
 def _fields(tile: Tile) -> list[Expr]:
-    place = tile.sequence, tile.kv_head, tile.first_row, *vars(tile.partition).values()
-    return [*place, *tile.queries[:2], *tile.keys[:2], tile.keys.first]
+    """The keys' start comes last, since it may be several values."""
+    place, start = (tile.sequence, tile.kv_head, tile.first_row, *vars(tile.partition).values()), tile.keys.start
+    return [*place, *tile.queries[:2], tile.keys.length, tile.keys.first, *(start if type(start) is tuple else [start])]
 
 
 class Orders:
@@ -90,8 +93,10 @@ class Orders:
             going.value = read(EXISTS) != 0
             with when(going.value):
                 fields = [x if x is None or is_constant(x) else read(FIELDS + i) for i, x in enumerate(self._template)]
-                sequence, kv_head, first_row, *partition, q_start, q_len, k_start, k_len, k_first = fields
-                extents = Extent(q_start, q_len), Extent(k_start, k_len, first=k_first)
+                sequence, kv_head, first_row, *rest = fields
+                partition, (q_start, q_len, k_len, k_first, *k_start) = rest[:PARTITION_FIELDS], rest[PARTITION_FIELDS:]
+                keys = Extent(tuple(k_start) if len(k_start) > 1 else k_start[0], k_len, first=k_first)
+                extents = Extent(q_start, q_len), keys
                 rows = first_row, self._tiling.item_rows
                 yield self._order(Tile(self._access, sequence, extents, kv_head, *rows, Partition(*partition)), words)
                 sync_warp()

@@ -74,7 +74,7 @@ class WgmmaTiling(Tiling):
             "order_megabytes": 24,
             "blocks": 1,
             "partitions": 3 if knobs["row_groups"] * spec.v_dim <= MAX_COLUMNS else 2,
-            "partition_keys": 128 if spec.v_dim > 128 else 256,
+            "partition_keys": 64 if spec.rotary_dim else 128 if spec.v_dim > 128 else 256,
         }
 
     @property
@@ -245,26 +245,44 @@ def gathers(spec: Spec) -> bool:
 def _usual_tiles(spec: Spec, shape: Shape, device: Device) -> dict[str, int]:
     width, rows = max(spec.head_dim, spec.v_dim), likely_rows(spec, shape)
     waves = shape.queries * spec.q_heads / (GROUP_ROWS * device.units)  # of one warpgroup's tiles
+    unit_keys = waves * shape.kv_capacity
+
+    def short_steps(row_groups: int) -> dict[str, int]:
+        """They start sooner."""
+        return {"row_groups": row_groups, "keys": 64, "stages": 3 if width <= 128 or row_groups == 1 else 2}
+
     if waves <= 1 and shape.kv_capacity <= FEW_KEYS:
-        return {"row_groups": 1, "keys": 64, "stages": 3 if width <= 128 else 2}
+        return short_steps(1)
+    if rows <= GROUP_ROWS and gathers(spec) and width <= 128:  # which then keeps more bytes on their way
+        return {"row_groups": 1, "keys": 128, "stages": 2}
     if rows <= 2 * GROUP_ROWS:
-        return {"row_groups": 1 if rows <= GROUP_ROWS else 2, "keys": 64, "stages": 3 if width <= 128 else 2}
-    if width == 128 and (unit_keys := waves * shape.kv_capacity) <= 2 * FEW_KEYS:  # short steps start sooner
-        return {"row_groups": 1 if waves <= 0.5 and unit_keys <= FEW_KEYS else 2, "keys": 64, "stages": 3}
+        return short_steps(1 if rows <= GROUP_ROWS else 2) | ({"stages": 2} if width > 128 else {})
+    if width > 64 and waves <= 0.5 and unit_keys <= FEW_KEYS:
+        return short_steps(1)
+    if width == 128 and unit_keys <= 2 * FEW_KEYS:
+        return short_steps(2)
+    if gathers(spec) and width > 128:
+        return {"row_groups": 2, "keys": 64, "stages": 3 if width <= 192 and not spec.fp8 else 2}
     if gathers(spec):
-        return {"row_groups": 2, "keys": 128 if width <= 128 else 64, "stages": 3 if width <= 64 or not spec.fp8 else 2}
+        return {
+            "row_groups": 2,
+            "keys": 96 if width > 64 and (spec.fp8 or spec.softcap or spec.mask) else 128,
+            "stages": 3,
+        }
     # A third warpgroup leaves no registers for changes to the scores, and lengthens each tile's diagonal.
     if waves >= 9 and not (spec.softcap or spec.alibi or spec.mask):
         if width == 64 and mean_rows(spec, shape) >= 2**13:
             return {"row_groups": 3, "keys": 96, "stages": 4}
         if width == 128 and mean_rows(spec, shape) >= 2**15 and not spec.window:
             return {"row_groups": 3, "keys": 80, "stages": 3}
-    keys = 128 if width <= 128 else 96 if width <= 192 else 80
+    keys = 128 if width <= (64 if spec.softcap or spec.mask else 128) else 96 if width <= 192 else 80
     return {"row_groups": 2, "keys": keys, "stages": 3 if width <= 64 else 2}
 
 
 def _wide_tiles(spec: Spec, shape: Shape) -> dict[str, int]:
     knobs = {"row_groups": 1, "dim_groups": 2, "keys": 32, "stages": 4 if spec.v_in_k else 2, "held_dims": 128}
+    if gathers(spec):  # whose loading warps need the registers
+        return knobs | {"held_dims": 0}
     if not spec.v_in_k or likely_rows(spec, shape) > 2 * GROUP_ROWS:
         return knobs
     # Decode waits for memory, and overlap would hold a second stage. Small pages make too many copies to prefetch.

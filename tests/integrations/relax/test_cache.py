@@ -181,7 +181,7 @@ def test_sliding_layers(place):
         served.step(lengths)
 
 
-@on("cpu", "emulator-mma", "gpu")
+@on("cpu", "emulator-mma", "emulator-wgmma", "gpu")
 def test_window_with_sinks_and_inline_rope(place):
     served, windows = (
         Served(Model(mode=RopeMode.INLINE, scaling="llama3", slides=True), place),
