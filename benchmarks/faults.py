@@ -91,7 +91,7 @@ class Searches:
 
     def trials(self) -> list[tuple[Any, ...]]:
         """Also checks the file, and that no trial failed or was repeated."""
-        with closing(sqlite3.connect(self.db, SEARCH_SECONDS)) as connection:
+        with closing(sqlite3.connect(self.db, timeout=SEARCH_SECONDS)) as connection:
             require(connection.execute("PRAGMA integrity_check").fetchone() == ("ok",), "the database is damaged")
             if connection.execute("PRAGMA user_version").fetchone() == (0,):
                 return []

@@ -46,5 +46,7 @@ def read_document(path: Path, parse: Callable[[bytes], Any], most_bytes: int = M
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except json.JSONDecodeError as error:
         raise InputError(f"{path}: it is not valid JSON: {error}") from None
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise InputError(f"{path}: it is nested too deeply") from None
+    except ValueError as error:
         raise InputError(f"{path}: {error}") from None

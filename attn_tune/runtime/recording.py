@@ -12,7 +12,6 @@ import json
 import logging
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -59,7 +58,7 @@ class Recorder:
         except (OSError, InputError) as error:
             raise InputError(f"{RECORD_VARIABLE} cannot be added to: {error}") from None
         self._begin()
-        atexit.register(self.save)
+        atexit.register(self._end)
         os.register_at_fork(after_in_child=self._begin)
 
     def _begin(self) -> None:
@@ -67,12 +66,19 @@ class Recorder:
         self._saving, self._unsaved = threading.Lock(), {}
         for tally in self._tallies.values():
             tally.take()
-        threading.Thread(target=self._keep_saving, name="attn-tune recorder", daemon=True).start()
+        self._ended = threading.Event()
+        self._saver = threading.Thread(target=self._keep_saving, name="attn-tune recorder", daemon=True)
+        self._saver.start()
 
     def _keep_saving(self) -> None:
-        while True:
-            time.sleep(SAVE_SECONDS)
+        while not self._ended.wait(SAVE_SECONDS):
             self.save()
+
+    def _end(self) -> None:
+        """When a forked child exits, TVM's pool may take a thread that still runs for its own, and wait for it."""
+        self._ended.set()
+        self._saver.join()
+        self.save()
 
     def counter(self, spec: Spec, shape: Shape, key_slots: int, values: Mapping[str, int | float]) -> Count | None:
         """`key_slots` is the room in the whole cache, and `values` are the options' by their names in a Workload."""

@@ -112,7 +112,7 @@ def test_numpy_integers_give_the_same_key():
         (codecs.BOM_UTF8, "line 1"),
         (b'[\r\n{"q_heads": 1,}\r\n]', "line 2"),
         (b'["caf\xe9"]', "decode"),
-        (b"[" * 100_000, "recursion"),
+        (b"[" * 100_000, "nested too deeply"),
         (b" " * (MAX_FILE_BYTES + 1), "larger than 16,777,216 bytes"),
         (b'[{"window": 8, "window": 9}]', "'window' is given twice, as 8 and as 9"),
         ([], "1 to 10,000 workloads"),

@@ -42,7 +42,7 @@ def write_space(folder, partition_keys):
 
 def stored(stage="search"):
     """The (partition_keys, status) of each trial, as another connection sees them."""
-    with closing(sqlite3.connect(database_path(), 120)) as connection:
+    with closing(sqlite3.connect(database_path(), timeout=120)) as connection:
         if not connection.execute("PRAGMA user_version").fetchone()[0]:
             return []
         rows = connection.execute("SELECT knobs, status FROM trials WHERE stage = ? ORDER BY id", [stage])
