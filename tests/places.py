@@ -64,7 +64,8 @@ def on(*names: str):
     return pytest.mark.parametrize("place", [named(name) for name in names], indirect=True)
 
 
-EACH_FAMILY = ("cpu", "emulator-simt", "emulator-mma", "emulator-wgmma", "gpu-simt", "gpu-mma", "gpu-wgmma")
+# Emulating a kernel takes seconds, so simt, which is a GPU's last resort, runs only a selection there.
+EACH_FAMILY = ("cpu", "emulator-mma", "emulator-wgmma", "gpu-simt", "gpu-mma", "gpu-wgmma")
 EACH_TARGET = ("cpu", "emulator", "gpu")
 # The portable targets run a selection, in tests/targets. This gives them all the tests of tests/kernels.
 if chosen := os.environ.get("ATTN_TUNE_TEST_PLACES"):

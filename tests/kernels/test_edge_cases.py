@@ -14,6 +14,12 @@ def test_edge_case(place, name):
     place.check_workload(CASES[name])
 
 
+@on("emulator-simt")
+@pytest.mark.parametrize("name", ["decode", "prefill", "dense-padded", "8-wide", "rope", "options-together", "mla"])
+def test_edge_case_on_cuda_cores(place, name):
+    place.check_workload(CASES[name])
+
+
 @pytest.mark.parametrize("name", ["decode", "dense"])
 def test_empty_batch(place, name):
     call = make_inputs(CASES[name])
@@ -65,7 +71,7 @@ def test_pages_outside_the_window_may_be_gone(place):
     place.check(call.with_arrays(page_table=table))
 
 
-@on(*EACH_FAMILY, "emulator80-simt")
+@on(*EACH_FAMILY, "emulator-simt", "emulator80-simt")
 def test_every_fp8_value_is_read_exactly(place):
     """With one key, a query's output is that key's value."""
     call = make_inputs(changed("long-fp8", [(1, 1)] * 4)).with_options(v_scale=1.0)

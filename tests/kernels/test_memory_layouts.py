@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from places import CASES, on
+from places import CASES, EACH_FAMILY, on
 
 from attn_tune.problem.checker import Checker
 from attn_tune.problem.inputs import make_inputs, with_needles
@@ -44,6 +44,7 @@ def test_unaligned_view(place, name):
     place.check(call, **inside_wider(place, name, call.arrays[name], 1))
 
 
+@on(*EACH_FAMILY, "emulator-simt")
 @pytest.mark.parametrize("margin", [8, 1])
 def test_only_the_view_of_out_is_written(place, margin):
     call = make_inputs(CASES["empty-sequences"])

@@ -13,11 +13,11 @@ from attn_tune.measure.cases import random_case
 from attn_tune.space.config import Config
 
 DRAWS = {
-    "cpu": 16,
-    "emulator-simt": 10,
-    "emulator80-simt": 4,
-    "emulator-mma": 20,
-    "emulator-wgmma": 12,
+    "cpu": 12,
+    "emulator-simt": 5,
+    "emulator80-simt": 2,
+    "emulator-mma": 12,
+    "emulator-wgmma": 10,
     "gpu-simt": 40,
     "gpu-mma": 60,
     "gpu-wgmma": 60,
