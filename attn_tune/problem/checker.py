@@ -12,9 +12,10 @@ import numpy as np
 from attn_tune.errors import WrongResultError
 from attn_tune.problem.call import Call
 from attn_tune.problem.dtypes import roundoff
-from attn_tune.problem.reference import attend, exact, rounding_to
+from attn_tune.problem.reference import Rounding, attend, exact, rounding_to
 
 LEAST_TOLERANCE = 2.0**-15
+ROTATION_ERROR = 2.0**-18  # relative, of RoPE in float32
 # Past these the checker samples: keys over all (sequence, KV head) pairs, and scores in one pair.
 KEY_BUDGET, SCORE_BUDGET = 2**15, 2**20
 FEWEST_TOKENS = 8
@@ -87,9 +88,17 @@ class Checker:
 def _solve(call: Call, sequence: int, kv_head: int, rng: np.random.Generator) -> _Solution:
     tokens = _sample_tokens(call, sequence, rng)
     out, lse = attend(call, sequence, kv_head, tokens)
-    plain_out, plain_lse = attend(call, sequence, kv_head, tokens, rounding_to(call.q.dtype))
-    errors = (_error(plain_out, out).max(), _error(plain_lse, lse).max())
+    outs, lses = zip(*(attend(call, sequence, kv_head, tokens, rounded) for rounded in _roundings(call)), strict=True)
+    errors = max(_error(x, out).max() for x in outs), max(_error(x, lse).max() for x in lses)
     return _Solution(call.q_starts[sequence] + tokens, call.query_heads(kv_head), out, lse, *errors)
+
+
+def _roundings(call: Call) -> list[Rounding]:
+    """A rotated value that is all but midway between two 16-bit numbers may rightly become either."""
+    rounded = rounding_to(call.q.dtype)
+    if not call.options.get("rope") or call.q.dtype == np.float32:
+        return [rounded]
+    return [lambda x: rounded(exact(x) * (1 - ROTATION_ERROR)), lambda x: rounded(exact(x) * (1 + ROTATION_ERROR))]
 
 
 def _error(got: np.ndarray, expected: np.ndarray) -> np.ndarray:

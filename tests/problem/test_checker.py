@@ -61,6 +61,17 @@ def test_accepts_a_right_kernel(dtype, batch):
         Checker(call).check(*kernel(call))
 
 
+def test_a_rotated_key_midway_between_two_numbers_may_become_either():
+    call = inputs((1, 1, 1), q_heads=1, kv_heads=1, layout="ragged", rope={"factor": 1.5})
+    call.arrays["q"][:], call.arrays["k"][:] = 0, 0
+    call.arrays["q"][0, 0, :2], call.arrays["k"][0, 0, :2] = 8, (1 + 2**-10, 1 + 3 * 2**-10)
+    out, lse = attend_all(call)  # at position 0 the factor puts both on ties, whose even neighbours' errors cancel
+    half_step = 1.5 * 8 * 2**-11 * call.scale
+    for steps in (-2, 0, 2):
+        Checker(call).check(out.astype(np.float16), lse + steps * half_step)
+    assert_refused(call, "lse", out.astype(np.float16), lse + 6 * half_step)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_64_keys_lost_from_a_long_sequence(dtype):
     call = inputs((1, 1, 32768), dtype=dtype, kv_heads=1)
