@@ -11,7 +11,7 @@ import tvm_ffi
 
 from attn_tune.errors import InputError
 from attn_tune.targets.dlpack import is_read_only
-from attn_tune.targets.llvm.threads import borrow_threads, sleep_when_idle
+from attn_tune.targets.llvm.threads import borrow_pytorchs_threads, borrow_sleeping_threads
 from attn_tune.targets.target import Target
 
 Tensor = Any  # of any library that speaks DLPack
@@ -57,7 +57,7 @@ class NumPy(Library):
     native = False
 
     def __init__(self) -> None:
-        sleep_when_idle()
+        borrow_sleeping_threads()
 
     def lend(self, tensor: np.ndarray) -> tvm_ffi.Tensor:
         if tensor.dtype.isbuiltin == 2:  # of ml_dtypes, which NumPy does not export; kernels accept the bits
@@ -77,7 +77,7 @@ class NumPy(Library):
 class PyTorch(Library):
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
-        borrow_threads(self._torch._C.__file__)
+        borrow_pytorchs_threads(self._torch._C.__file__)
 
     def place(self, tensor: Tensor) -> Hashable:
         return tensor.device

@@ -231,7 +231,8 @@ def test_importing_the_package_imports_nothing_heavy():
     assert not {"numpy", "tvm_ffi"} & set(python("import attn_tune; print(*sys.modules)").split())
 
 
-def test_a_forked_child_can_call():
+@pytest.mark.parametrize("threads", [2, 16])
+def test_a_forked_child_can_call_and_exit_as_usual(threads):
     at.Dispatcher().warmup([DECODE], "cpu")
     code = """
         import os, signal
@@ -240,10 +241,10 @@ def test_a_forked_child_can_call():
         before = run(at, inputs(DECODE))
         if (child := os.fork()) == 0:
             signal.alarm(60)
-            os._exit(int((run(at, inputs(DECODE)) != before).any()))
-        print(os.waitpid(child, 0)[1])
+            sys.exit(int((run(at, inputs(DECODE)) != before).any()))
+        print(os.waitpid(child, 0)[1], (run(at, inputs(DECODE)) == before).all())
     """
-    assert python(code, TVM_NUM_THREADS=2).strip() == "0"
+    assert python(code, TVM_NUM_THREADS=threads).split() == ["0", "True"]
 
 
 @pytest.mark.parametrize("step", ["compiling", "loading"])

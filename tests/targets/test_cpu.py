@@ -119,17 +119,17 @@ def test_pytorchs_threads_run_the_kernels_once_a_call_has_had_its_tensors():
         if (child := os.fork()) == 0:
             signal.alarm(60)
             checker.check(run(at, call, torch.from_numpy).numpy())
-            os._exit(0)
+            sys.exit(int(len(os.listdir("/proc/self/task")) < 5))
         print(json.dumps([started, os.waitpid(child, 0)[1]]))
     """
     assert json.loads(python(code, TVM_NUM_THREADS=3)) == [[0, 4, 0], 0]
 
 
 def test_idle_threads_sleep_in_a_numpy_program(monkeypatch):
-    monkeypatch.delenv("TVM_THREAD_POOL_SPIN_COUNT", raising=False)
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
     at.Dispatcher().warmup([LONG], "cpu")
     code = """
-        import psutil
+        import os, psutil
         import attn_tune as at
         from runtime.examples import inputs, run, workload
 
@@ -138,6 +138,7 @@ def test_idle_threads_sleep_in_a_numpy_program(monkeypatch):
         for _ in range(20):
             run(at, call)
         (worker,) = {thread.id for thread in process.threads()} - before
+        assert os.system('test -z "$OMP_WAIT_POLICY"') == 0, "it would reach other libraries and programs"
         print(psutil.Process(worker).num_ctx_switches().voluntary)
     """
     assert int(python(code, TVM_NUM_THREADS=2)) >= 10
