@@ -125,14 +125,11 @@ class Table:
 
     def choose(self, spec: Spec, shape: Shape, compiled_only: bool = False) -> Choice | None:
         """The nearest result that carries over. `compiled_only` admits just this very spec's, but at any distance."""
-        here, best, least = position(spec, shape), None, math.inf
-        default = cache(lambda: default_config(spec, shape, self.device))
-        for result, there, differences in self.usable(spec):
-            if (gap := distance(here, there) + differences) >= least:
-                continue
-            if not differences if compiled_only else self._carries_over(result, spec, shape, default()):
-                best, least = result, gap
-        if best is None:
+        here, default = position(spec, shape), cache(lambda: default_config(spec, shape, self.device))
+        for best, _, differences in sorted(self.usable(spec), key=lambda x: distance(here, x[1]) + x[2]):
+            if not differences if compiled_only else self._carries_over(best, spec, shape, default()):
+                break
+        else:
             return None
         # Where the default won, that speaks for the rules, which also know how this shape differs.
         by_rules = not compiled_only and not _is_exact(best, spec, shape) and self.is_default(best)
