@@ -13,14 +13,16 @@ def spread(rng, count, mean):
 
 
 @on(*FAMILIES)
-@pytest.mark.parametrize(("count", "mean"), [(3, 900), (9, 300), (70, 40)])
+@pytest.mark.parametrize(("count", "mean"), [(3, 900), (9, 1200), (70, 80)])
 @pytest.mark.parametrize(
     ("q_len", "fields"),
-    [(1, {}), (1, {"window": 500, "sink_tokens": 5}), (3, {"q_heads": 30, "kv_heads": 1})],
+    [(1, {}), (1, {"window": 1200, "sink_tokens": 5}), (3, {"q_heads": 30, "kv_heads": 1})],
     ids=["decode", "window", "several-tiles"],
 )
 def test_stripes(place, count, mean, q_len, fields):
+    """The first batch is too short for them."""
     scale = place.target.device.units // 8
+    fields = {name: value * scale if name == "window" else value for name, value in fields.items()}
     kv_lens = spread(np.random.default_rng(count), count, mean * scale)
     place.with_knobs(partition_keys=64).check_workload(changed("decode", [(q_len, x) for x in kv_lens], **fields))
 

@@ -106,7 +106,7 @@ def block_launch(access: Access, tiling: GpuTiling, dialect: CudaDialect, attend
                 sums.stage(staging)
                 sync_block()
                 staging.store(tile, place, bad)
-            rendezvous.merge(mailbox, sync_block)
+            rendezvous.merge(mailbox, sync_block, often_alone=schedule.striped)
             with when(schedule.in_stripe):  # as a broadcast does
                 sync_block()
         fill_padding(access, dialect, place, schedule.broken)

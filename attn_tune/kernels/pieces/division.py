@@ -4,7 +4,7 @@ Every warp surveys all the lengths and so reaches the same decision, of three:
 
 - even: all tiles get the same number of partitions, if possible as many as fill the device once; or, where a family
   asks for it, only those of the last wave get any;
-- striped: sequences with equally many tiles, as in decode, are laid end to end and cut into equal stripes;
+- striped: sequences with equally many tiles, as in decode, and enough keys, are laid end to end and cut equally;
 - uneven: each sequence gets partitions by its keys, many small ones, so that the last to finish costs little.
 """
 
@@ -42,6 +42,7 @@ DEALT_WAVES = 2  # from so many waves of equal tiles, tickets do better than str
 LEAST_LAST_KEYS = 2400  # of the last wave's tiles. With fewer, the merge costs more than the cut saves
 MOST_LAST_WAVES = 3  # that the parts of the last wave's tiles may take
 STRIPED_FULL = 0.8  # of the blocks, that must be in a crew
+LEAST_STRIPED_KEYS = 768  # for each multiprocessor
 MOST_STRIPED_KEYS = 2**29
 STRIPE_END_KEYS = 256  # take as long as the merge that waits for the stripe whose last item starts late
 EVEN = 1.125  # the longest sequence over the mean, up to which all are treated alike
@@ -244,7 +245,9 @@ class Division:
                     short = longest <= _real(self.even_partitions) * stripe
                     at_once = let("at_once", all_of(survey.alike, budget.fills, short))
                     dealt = all_of(equal, tiles >= DEALT_WAVES * plan.crews.value * plan.crew.value)
-                    striped.value = all_of(possible, negate(any_of(at_once, dealt)))
+                    # A stripe's second item starts late, which costs a short call more than unequal partitions do.
+                    brief = all_of(tiles <= blocks, survey.work <= _real(access.units * LEAST_STRIPED_KEYS))
+                    striped.value = all_of(possible, negate(any_of(at_once, dealt, brief)))
                     balanced.value, self.striped = any_of(balanced.value, at_once), striped.value
             if split and tiling.splits_last_wave:
                 self._split_last_wave(survey, split, blocks, tile_rows, equal)

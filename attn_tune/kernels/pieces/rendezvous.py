@@ -96,8 +96,12 @@ class Rendezvous:
                 self._takes.value = select(_field(seen.value, STARTED) == count, fair, 0)
             self._at_finish.value = self._add((1 << FINISHED) + (self._takes.value << TAKEN))
 
-    def merge(self, mailbox: Memory, synchronize: Callable[[], None]) -> None:
-        """After the partition is stored."""
+    def merge(self, mailbox: Memory, synchronize: Callable[[], None], often_alone: Expr = False) -> None:
+        """After the partition is stored.
+
+        A partition at the end of a stripe starts late, and its block `often_alone` has the whole merge. More partitions
+        for each lane then save it round trips.
+        """
         if not self._split:
             return
         tile, count = self._tile, self._tile.partition.count
@@ -115,7 +119,7 @@ class Rendezvous:
                 Parcels(tile, self._dialect),
             )
             each = self._most_rows * tile.access.spec.v_dim // parcels.columns // self._threads
-            with either(count <= FEW_PER_LANE << LEVELS) as (few, many):
+            with either(count <= select(often_alone, FEW_PER_LANE, FEW_PER_LANE << LEVELS)) as (few, many):
                 with few():
                     self._merge_shares(parcels, shares, FEW_PER_LANE, clamp(each // FEW_PER_LANE, 1, MOST_TURNS))
                 with many():

@@ -100,6 +100,10 @@ class Schedule:
         return self._more.value
 
     @property
+    def striped(self) -> Expr:
+        return self._division.striped
+
+    @property
     def in_stripe(self) -> Expr:
         """Whether this block's stripe goes on after this item."""
         return self._in_stripe.value
