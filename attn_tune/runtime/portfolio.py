@@ -22,6 +22,7 @@ from attn_tune.store.results import Result
 MOST_KERNELS = 8
 # The grid: queries of a sequence, sequences, and keys of each. It is finest where defaults change most.
 QUERIES_EACH = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
+SMALL_TILES = (16, 32)  # it also has the queries that just fill these, and one more, which would need a second tile
 BATCHES, KEYS = (16, 1, 4, 256), (4096, 128, 512, 1024, 131072)
 DECODE_BATCHES, DECODE_KEYS = (16, 1, 2, 4, 8, 32, 64, 128, 256), (4096, 128, 256, 512, 1024, 2048, 16384, 131072)
 MOST_QUERIES = 2**17  # of a shape in it
@@ -134,7 +135,8 @@ def _grid(spec: Spec, whole: bool) -> Iterator[Shape]:
     if spec.batch_invariant:
         yield from (SHORT_SHAPE, LONG_SHAPE)
         return
-    sizes = product([1], DECODE_BATCHES, DECODE_KEYS) if spec.decode else product(QUERIES_EACH, BATCHES, KEYS)
+    queries = sorted({*QUERIES_EACH, *(max(rows // spec.group + more, 1) for rows in SMALL_TILES for more in (0, 1))})
+    sizes = product([1], DECODE_BATCHES, DECODE_KEYS) if spec.decode else product(queries, BATCHES, KEYS)
     shapes = dict.fromkeys(Shape(batch, batch * each, max(keys, each), each) for each, batch, keys in sizes)
     yield from islice((shape for shape in shapes if shape.queries <= MOST_QUERIES), None if whole else 1)
 

@@ -143,12 +143,13 @@ class Table:
         if _is_exact(result, spec, shape):
             return True
         here, there = position(spec, shape), position(result.spec, result.shape)
-        suits = tiling_of(spec, self.device, result.config).suits
-        if abs(here[0] - there[0]) > MOST_ROW_DOUBLINGS or (suits(result.shape) and not suits(shape)):
+        tiling = tiling_of(spec, self.device, result.config)
+        if abs(here[0] - there[0]) > MOST_ROW_DOUBLINGS or (tiling.suits(result.shape) and not tiling.suits(shape)):
             return False
         default_there = self._default(spec, result.shape)
         left_behind = result.config.family == default_there.family != default.family
-        return default_there.build == default.build or (distance(here, there) <= NEAR and not left_behind)
+        outgrown = likely_rows(spec, result.shape) <= tiling.tile_rows < likely_rows(spec, shape)
+        return default_there.build == default.build or (distance(here, there) <= NEAR and not (left_behind or outgrown))
 
     def choice(self, result: Result, spec: Spec, shape: Shape) -> Choice:
         if result.time_us is None:

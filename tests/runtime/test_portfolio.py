@@ -116,3 +116,10 @@ def test_warmup_loads_the_kernels_of_other_lengths_too(monkeypatch):
     monkeypatch.setattr(Tuned, "function", lambda _, program, target: loaded.append(program.config))
     at.Dispatcher().warmup([DECODE], "cpu")
     assert set(loaded) == {default(DECODE), other}
+
+
+@pytest.mark.parametrize("knobs", [{}, {"stages": 2}], ids=["the default won", "another won"])
+def test_one_query_more_than_a_winners_tile_holds_gets_a_larger_tile(knobs):
+    full, over = (workload(*[(q_len, 4096)] * 8, q_heads=32, kv_heads=8, head_dim=128) for q_len in (4, 5))
+    plant(full, default(full, GPU, **knobs), GPU)
+    assert [tiling_of(x.spec, GPU, chosen(x).config).tile_rows for x in (full, over)] == [16, 32]
