@@ -126,8 +126,8 @@ class Table:
     def choose(self, spec: Spec, shape: Shape, compiled_only: bool = False) -> Choice | None:
         """The nearest result that carries over. `compiled_only` admits just this very spec's, but at any distance."""
         here, default = position(spec, shape), cache(lambda: default_config(spec, shape, self.device))
-        for best, _, differences in sorted(self.usable(spec), key=lambda x: distance(here, x[1]) + x[2]):
-            if not differences if compiled_only else self._carries_over(best, spec, shape, default()):
+        for best, there, differences in sorted(self.usable(spec), key=lambda x: distance(here, x[1]) + x[2]):
+            if not differences if compiled_only else self._carries_over(best, there, spec, shape, here, default()):
                 break
         else:
             return None
@@ -138,13 +138,16 @@ class Table:
     def is_default(self, result: Result) -> bool:
         return result.config == self._default(result.spec, result.shape)
 
-    def _carries_over(self, result: Result, spec: Spec, shape: Shape, default: Config) -> bool:
+    def _carries_over(
+        self, result: Result, there: Position, spec: Spec, shape: Shape, here: Position, default: Config
+    ) -> bool:
         """Far from its own shape a winner counts only where the families' rules see the same kind of work."""
         if _is_exact(result, spec, shape):
             return True
-        here, there = position(spec, shape), position(result.spec, result.shape)
+        if abs(here[0] - there[0]) > MOST_ROW_DOUBLINGS:
+            return False
         tiling = tiling_of(spec, self.device, result.config)
-        if abs(here[0] - there[0]) > MOST_ROW_DOUBLINGS or (tiling.suits(result.shape) and not tiling.suits(shape)):
+        if tiling.suits(result.shape) and not tiling.suits(shape):
             return False
         default_there = self._default(spec, result.shape)
         left_behind = result.config.family == default_there.family != default.family
