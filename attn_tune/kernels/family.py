@@ -49,6 +49,11 @@ def likely_rows(spec: Spec, shape: Shape) -> float:
     return mean_rows(spec, shape) if shape.queries % max(shape.batch, 1) == 0 else most_rows(spec, shape)
 
 
+def unevenness(spec: Spec, shape: Shape) -> float:
+    """How many times longer than the mean the sequences that matter are. It is 1 if all seem alike."""
+    return max(likely_rows(spec, shape) / mean_rows(spec, shape), 1)
+
+
 @dataclass(frozen=True)
 class Tiling(ABC):
     """A family's compile-time knobs for a spec and a device, as further fields, and the sizes that follow."""
@@ -60,7 +65,7 @@ class Tiling(ABC):
     targets: ClassVar[tuple[str, ...]]
     generator: ClassVar[str]  # a module with generate(access, tiling, dialect) -> list[Launch]
     specialist: ClassVar[bool] = False  # that it cannot serve a call is no news, and no fallback
-    splits_last_wave: ClassVar[bool] = False  # long, equal tiles that only partly fill that wave are cut to fill it
+    splits_finely: ClassVar[bool] = False  # with few blocks, it also cuts a last wave and mixed batches to fill them
 
     @classmethod
     def space(cls) -> SearchSpace:

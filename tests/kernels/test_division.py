@@ -37,6 +37,16 @@ def test_heavy_tiles_among_light_ones(place, partition_keys):
 
 
 @on("emulator-wgmma", "gpu-wgmma")
+@pytest.mark.parametrize("knobs", [{}, {"unit_blocks": 2, "stages": 2}], ids=["alone", "in pairs"])
+@pytest.mark.parametrize("share", [0.5, 0.8, 1.2])
+def test_a_mixed_batch_whose_tiles_about_fill_a_wave(place, share, knobs):
+    tiles = round(share * place.target.device.units * knobs.get("unit_blocks", 1))
+    lengths = [(1, 4100), (2 * (tiles - 2), 700), (1, 1500)]
+    workload = changed("prefill", lengths, q_heads=32, kv_heads=1, head_dim=32, layout="ragged")
+    place.with_knobs(row_groups=1, ping_pong=0, keys=64, partition_keys=128, **knobs).check_workload(workload)
+
+
+@on("emulator-wgmma", "gpu-wgmma")
 @pytest.mark.parametrize("cluster", [1, 2])
 @pytest.mark.parametrize("waves", [0.6, 0.7, 1.1, 2.0, 2.3])
 def test_only_the_last_wave_is_split(place, waves, cluster):

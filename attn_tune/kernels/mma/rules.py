@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from attn_tune.kernels.family import ceil_to, mean_rows, most_rows, power_of_two
+from attn_tune.kernels.family import ceil_to, likely_rows, mean_rows, most_rows, power_of_two
 from attn_tune.kernels.gpu_rules import FEW_KEYS, LINE_BYTES, GpuTiling
 from attn_tune.problem.dtypes import item_bytes
 from attn_tune.problem.spec import ALIGNMENT_BYTES, Spec
@@ -52,6 +52,8 @@ class MmaTiling(GpuTiling):
     def preferred(cls, spec: Spec, shape: Shape, device: Device) -> Mapping[str, int]:
         """In decode a warp's step is 8 KiB, and a multiprocessor has about 64 KiB on its way."""
         rows, size = mean_rows(spec, shape), item_bytes(operand_dtype(spec))
+        if shape.queries >= 3 * shape.batch:  # a prompt among decodes then has most of the rows
+            rows = max(rows, min(likely_rows(spec, shape), 128))
         few, wide = rows <= 32 or spec.decode, max(spec.head_dim, spec.v_dim) > 128
         streams = few and rows * spec.v_dim <= 8192  # teams read keys of their own, as fast as they come
         dim_warps = min(power_of_two(spec.v_dim / (128 if few or size == 4 else 256)), 4)
@@ -78,13 +80,16 @@ class MmaTiling(GpuTiling):
                 else 64
             )
         shallow = not streams and (brief or size == 4 or (wide and row_warps > 1))
+        # A shorter pipeline lets a third block share a multiprocessor, which spares a short decode a wave.
+        crowded = spec.decode and streams and size == 2 and key_warps == 4 and row_warps == dim_warps == 1
+        crowded = crowded and shape.batch * spec.kv_heads > device.units and shape.kv_capacity <= 4 * FEW_KEYS
         return {
             "warp_rows": warp_rows,
             "row_warps": row_warps,
             "key_warps": key_warps,
             "dim_warps": dim_warps,
             "keys": keys,
-            "stages": 2 if warps == 2 or shallow else 4 if narrow_pairs else 3,
+            "stages": 2 if warps == 2 or shallow or crowded else 4 if narrow_pairs else 3,
             "blocks": 1 if rows <= 32 and size > 1 and not spec.rotary_dim else 3,
             "partitions": 8 if few or (size == 4 and not wide) else 3,
             "partition_keys": 64 if rows <= 8 and shape.kv_capacity > 128 else 128 if rows <= 32 or size == 4 else 256,
@@ -97,7 +102,7 @@ class MmaTiling(GpuTiling):
         wide = spec.v_dim > (256 if spec.decode or mean_rows(spec, shape) > 16 else 128)
         if shape.batch * shape.kv_capacity >= 2**15 and (wide or (narrow and tiles <= device.units)):
             return 8
-        return 2 if tiles > 2 * device.units and shape.kv_capacity <= 256 else 4
+        return 2 if tiles > 3 * device.units and shape.kv_capacity <= 256 else 4
 
     @property
     def tile_rows(self) -> int:

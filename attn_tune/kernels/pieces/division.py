@@ -40,6 +40,7 @@ from attn_tune.problem.spec import Spec
 FULL_GPU, FULL_CPU = 0.66, 0.85
 DEALT_WAVES = 2  # from so many waves of equal tiles, tickets do better than stripes
 LEAST_LAST_KEYS = 2400  # of the last wave's tiles. With fewer, the merge costs more than the cut saves
+MERGED_ALONE = 0.8  # starts of an item, that each part costs the one block that merges parts from several waves
 MOST_LAST_WAVES = 3  # that the parts of the last wave's tiles may take
 STRIPED_FULL = 0.8  # of the blocks, that must be in a crew
 LEAST_STRIPED_KEYS = 768  # for each multiprocessor
@@ -47,6 +48,8 @@ MOST_STRIPED_KEYS = 2**29
 STRIPE_END_KEYS = 256  # take as long as the merge that waits for the stripe whose last item starts late
 EVEN = 1.125  # the longest sequence over the mean, up to which all are treated alike
 MANY_WAVES = 0.25  # then a partition's start-up is not hidden by idle units, so it must be this much less frequent
+CROWDED = 0.6  # of the blocks. A mixed batch with more tiles is cut for several waves
+MERGED_KEYS_PER_ROW = 4  # that a part of such a batch must hold, to repay its merge
 MOST_EVEN_ITEMS = 2**20  # below it `quotient` is exact
 READS_AT_ONCE = 4
 LOW_BITS = 24
@@ -229,6 +232,7 @@ class Division:
         self.whole_tiles: Expr = None
         self.even_partitions: Expr = 1
         self.striped: Expr = False
+        self.overflows: Expr = False  # its partitions, if not its tiles, may be more than the blocks
         self.stripes = StripePlan(split) if split and budget and may_stripe else None
         balanced = Cell("balanced", True)
         if budget:
@@ -249,11 +253,25 @@ class Division:
                     brief = all_of(tiles <= blocks, survey.work <= _real(access.units * LEAST_STRIPED_KEYS))
                     striped.value = all_of(possible, negate(any_of(at_once, dealt, brief)))
                     balanced.value, self.striped = any_of(balanced.value, at_once), striped.value
-            if split and tiling.splits_last_wave:
+            if split and tiling.splits_finely:
+                self._split_mixed(survey, split, blocks, tile_rows)
                 self._split_last_wave(survey, split, blocks, tile_rows, equal)
         few = tiles < MOST_EVEN_ITEMS - (split.slots if split else 0)
         usual = all_of(not access.spec.batch_invariant, negate(any_of(self.striped, survey.broken)))
         self.even = let("even", all_of(usual, survey.alike, balanced.value, few))
+
+    def _split_mixed(self, survey: Survey, split: Split, blocks: Expr, tile_rows: int) -> None:
+        """A crowded wave has too few blocks to share out: one part could be several times as long as the mean."""
+        if survey.alike is True:
+            return
+        overflows = Cell("overflows", False)
+        with when(all_of(negate(survey.alike), _real(survey.tiles) > CROWDED * _real(blocks))):
+            slots = select(survey.tiles <= blocks, minimum(2 * blocks, split.slots), split.slots)
+            least = maximum(2 * split.least_keys, MERGED_KEYS_PER_ROW * tile_rows)
+            finer = minimum(_real(slots) / survey.work, 1.0 / _real(least))
+            self._per_key.value = maximum(self._per_key.value, finer)
+            overflows.value = _real(survey.longest) * finer >= 2.0
+        self.overflows = overflows.value
 
     def _split_last_wave(self, survey: Survey, split: Split, blocks: Expr, tile_rows: int, equal: Expr) -> None:
         """Equal tiles that leave a wave partly empty are cut, so that their parts about fill one wave or a few."""
@@ -269,7 +287,8 @@ class Division:
             least_cost = Cell("least_cost", keys)
             for waves in range(1, MOST_LAST_WAVES + 1):
                 count = let("count", clamp(quotient(minimum(waves * blocks, split.slots), rest), 1, most))
-                with when((cost := let("cost", waves * (keys / _real(count) + start))) < least_cost.value):
+                delay = start if waves == 1 else start * MERGED_ALONE * _real(count)
+                with when((cost := let("cost", waves * (keys / _real(count) + delay))) < least_cost.value):
                     least_cost.value, partitions.value = cost, count
         self.whole_tiles, self.even_partitions = whole.value, partitions.value
 

@@ -57,8 +57,9 @@ class Uneven:
         self._lane, self._blocks = lane, blocks
         self._cursor = _Cursor(select(survey.broken, LIGHT + 1, LIGHT))
         # A CPU keeps the batch's order, which its second pass repeats.
+        many = any_of(survey.tiles > blocks, division.overflows)
         self._sorts = not (access.spec.decode or dialect.is_host) and let(
-            "sorts", all_of(survey.tiles > blocks, negate(any_of(division.even, division.striped, survey.broken)))
+            "sorts", all_of(many, negate(any_of(division.even, division.striped, survey.broken)))
         )
         if self._sorts is not False:
             self._other, self._heavy, self._share = _Cursor(0), Cell("heavy", 0), Cell("share", 0, "int64")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from attn_tune.kernels.family import Tiling, ceil_to, likely_rows, mean_rows, most_rows
+from attn_tune.kernels.family import Tiling, ceil_to, likely_rows, mean_rows, most_rows, unevenness
 from attn_tune.kernels.gpu_rules import FEW_KEYS, LINE_BYTES, RESERVED_BYTES, THREAD_REGISTERS, UNIT_REGISTERS
 from attn_tune.problem.spec import ALIGNMENT_BYTES, Spec
 from attn_tune.problem.workload import Shape
@@ -22,6 +22,7 @@ LOADING_REGISTERS = 32, 56  # what a loading thread needs, and what keeps it fro
 GATHERING_REGISTERS = 56, 88
 OTHER_REGISTERS = 24, 56  # the same for a computing thread, beside its fragments
 TENSOR_TURNS, EXPONENT_TURNS = 1, 2  # the values of ping_pong
+BRIEF_KEYS, MOST_BRIEF_WAVES = 1100, 12  # up to which starting an uneven call's tiles is much of its time
 LEAST_WORK = 2**28  # multiplications in a call, about
 
 
@@ -43,7 +44,7 @@ class WgmmaTiling(Tiling):
     family = "wgmma"
     targets = ("cuda",)
     generator = "attn_tune.kernels.wgmma.generate"
-    specialist = splits_last_wave = True
+    specialist = splits_finely = True
 
     @classmethod
     def obstacles(cls, spec: Spec, device: Device) -> Mapping[str, object]:
@@ -62,19 +63,24 @@ class WgmmaTiling(Tiling):
         work = shape.queries * spec.q_heads * shape.kv_capacity * (spec.head_dim + spec.v_dim)
         is_tiny = shape.kv_capacity < 128 and shape.queries * spec.q_heads <= WARP_ROWS * device.units
         is_prompt = spec.v_dim > PANEL and mean_rows(spec, shape) >= 2 * GROUP_ROWS and not is_tiny
-        return (work >= LEAST_WORK or is_prompt) and likely_rows(spec, shape) > GROUP_ROWS // 2
+        is_usual = not gathers(spec) and PANEL <= spec.v_dim <= MAX_COLUMNS and not is_tiny
+        if likely_rows(spec, shape) <= GROUP_ROWS // 2:  # mma would need a second wave of blocks with twice the warps
+            return is_usual and likely_rows(spec, shape) > WARP_ROWS and _is_crowded(spec, shape, device)
+        is_too_much = unevenness(spec, shape) > 1 or shape.kv_capacity >= 2 * FEW_KEYS  # for mma's choice of tiles
+        return work >= LEAST_WORK or is_prompt or (is_usual and is_too_much)
 
     @classmethod
     def preferred(cls, spec: Spec, shape: Shape, device: Device) -> Mapping[str, int]:
         knobs = {"dim_groups": 1, "prefetch": 0, "overlap": 1, "packed": 1, "held_dims": 0, "unit_blocks": 1}
         knobs |= _wide_tiles(spec, shape) if spec.v_dim > MAX_COLUMNS else _usual_tiles(spec, shape, device)
+        small_tiles = knobs["row_groups"] == 1 and not gathers(spec)
         return knobs | {
             "ping_pong": TENSOR_TURNS if knobs["row_groups"] > 1 else 0,
             "cluster": 1,
             "order_megabytes": 24,
-            "blocks": 1,
+            "blocks": knobs["unit_blocks"],
             "partitions": 3 if knobs["row_groups"] * spec.v_dim <= MAX_COLUMNS else 2,
-            "partition_keys": 64 if spec.rotary_dim else 128 if spec.v_dim > 128 else 256,
+            "partition_keys": 64 if spec.rotary_dim else 128 if spec.v_dim > 128 or small_tiles else 256,
         }
 
     @property
@@ -232,14 +238,32 @@ class WgmmaTiling(Tiling):
             and self.item_rows - GROUP_ROWS < rows
             and (self.dim_groups == 1 or self.group_dims >= 128)
             and (self.dim_groups > 1 or not (self.prefetch or self.held_dims))
-            and self.keys * width >= 6144
-            and (self.groups > 1 or rows <= 8 * GROUP_ROWS)
+            and self.keys * width * self.unit_blocks >= 6144
+            and (self.groups * self.unit_blocks > 1 or rows <= 32 * GROUP_ROWS)
         )
 
 
 def gathers(spec: Spec) -> bool:
     """Whether the loading warps copy keys themselves. TMA cannot change them, and is slow on a few at a time."""
     return spec.fp8 or spec.rotary_dim > 0 or (spec.paged and spec.page_size % SWIZZLE_ROWS > 0)
+
+
+def _is_crowded(spec: Spec, shape: Shape, device: Device) -> bool:
+    """Whether there are more tiles than multiprocessors however large they are, and two blocks would fit on each."""
+    return shape.batch * spec.kv_heads > device.units and _can_pair(spec)
+
+
+def _can_pair(spec: Spec) -> bool:
+    return not gathers(spec) and max(spec.head_dim, spec.v_dim) <= 128
+
+
+def _wants_pairs(spec: Spec, shape: Shape, device: Device, waves: float) -> bool:
+    """Two small blocks on a multiprocessor hide each other's starts, and waste less on a decode among prompts."""
+    brief = shape.kv_capacity <= BRIEF_KEYS and waves <= MOST_BRIEF_WAVES
+    if unevenness(spec, shape) > 1:
+        tiles = waves * device.units + shape.batch * spec.kv_heads  # at most
+        return _can_pair(spec) and (brief or waves <= 1.5) and (tiles > device.units or shape.kv_capacity > FEW_KEYS)
+    return likely_rows(spec, shape) <= GROUP_ROWS and _is_crowded(spec, shape, device)
 
 
 def _usual_tiles(spec: Spec, shape: Shape, device: Device) -> dict[str, int]:
@@ -251,15 +275,20 @@ def _usual_tiles(spec: Spec, shape: Shape, device: Device) -> dict[str, int]:
         """They start sooner."""
         return {"row_groups": row_groups, "keys": 64, "stages": 3 if width <= 128 or row_groups == 1 else 2}
 
+    if _wants_pairs(spec, shape, device, waves):
+        return {"row_groups": 1, "keys": 64, "stages": 2, "unit_blocks": 2}
     if waves <= 1 and shape.kv_capacity <= FEW_KEYS:
         return short_steps(1)
     if rows <= GROUP_ROWS and gathers(spec) and width <= 128:  # which then keeps more bytes on their way
         return {"row_groups": 1, "keys": 128, "stages": 2}
+    is_little = width > 64 and unit_keys <= FEW_KEYS * (2.5 if width == 256 and not gathers(spec) else 1)
+    if rows <= GROUP_ROWS or (is_little and not gathers(spec)):
+        return short_steps(1) | ({"stages": 2} if width > 128 else {})
     if rows <= 2 * GROUP_ROWS:
-        return short_steps(1 if rows <= GROUP_ROWS else 2) | ({"stages": 2} if width > 128 else {})
-    if width > 64 and waves <= 0.5 and unit_keys <= FEW_KEYS:
+        return short_steps(2)
+    if is_little and waves <= 0.5:
         return short_steps(1)
-    if width == 128 and unit_keys <= 2 * FEW_KEYS:
+    if width == 128 and (unit_keys <= 2 * FEW_KEYS or (waves <= 3.6 and shape.kv_capacity < 2 * FEW_KEYS)):
         return short_steps(2)
     if gathers(spec) and width > 128:
         return {"row_groups": 2, "keys": 64, "stages": 3 if width <= 192 and not spec.fp8 else 2}
