@@ -49,7 +49,7 @@ FIRST_CALL = TIMED.format("at.attention(q, k, k)")
 # The clock starts after attn-tune's own modules are imported too.
 FIRST_LOOKUP = TIMED.format("""
 lookup, start = at.lookup, time.perf_counter()
-lookup({"q_heads": 32, "kv_heads": 8, "head_dim": 128, "batch": [{"q_len": 1, "kv_len": 300}]}, "cpu")
+lookup({"q_heads": 32, "kv_heads": 8, "head_dim": 128, "batch": [{"q_len": %d, "kv_len": 300}]}, "cpu")
 """)
 # Each spec is a choice of these, and has a workload of each shape.
 SPECS = {
@@ -141,7 +141,8 @@ def main(trials: tuple[int, ...], repeats: int, only: str, as_json: bool) -> Non
         for count in trials:
             (folder / "results.db").unlink(missing_ok=True)
             fill(folder / "results.db", count)
-            add(f"first look-up, {count} trials", partial(inside, FIRST_LOOKUP))
+            for phase, q_len in (("decode", 1), ("prefill", 300)):
+                add(f"first look-up of a {phase}, {count} trials", partial(inside, FIRST_LOOKUP % q_len))
             add(f"first call, warm cache, {count} trials", warm_call)
             add(f"show, {count} trials", partial(command, "show"))
             add(f"explain, {count} trials", partial(command, "explain", "--target", "cpu", "--model", "llama3-8b"))

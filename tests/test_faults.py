@@ -31,8 +31,8 @@ def test_threads_call_with_ever_new_lengths():
 
 
 def test_the_start_up_benchmark_times_a_look_up():
-    (row,) = script("start_up", "--trials", 200, "--repeats", 1, "--only", "look-up", "--json")["rows"]
-    assert row["seconds"] > 0
+    decode, prefill = script("start_up", "--trials", 200, "--repeats", 1, "--only", "look-up", "--json")["rows"]
+    assert decode["seconds"] > 0 and prefill["seconds"] > 0
 
 
 def test_a_full_disk_ends_a_search_and_loses_nothing(tmp_path):

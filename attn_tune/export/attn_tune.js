@@ -138,7 +138,7 @@ class Bundle {
     });
   }
 
-  /** In doublings: the rows of a sequence, the rows of the call, and the keys of a sequence. */
+  /** In doublings: the rows of a sequence, the rows of the call, the keys of a sequence, and the unevenness. */
   #position({ layout, q_heads, kv_heads, page_size, page_list, decode }, given) {
     const { q, k, page_table } = given,
       dense = layout === "dense";
@@ -152,7 +152,8 @@ class Bundle {
     const each = queries % batch ? given.max_q_len || queries - batch + 1 : queries / batch;
     const rows = Math.min((q_heads / kv_heads) * (decode ? 1 : Math.max(each, 1)), this.#dispatch.long_rows);
     const keys = Math.min(capacity, given.max_kv_len || capacity, given.window ?? capacity);
-    return [rows, Math.max(queries, 1) * q_heads, Math.max(keys, 1)].map(Math.log2);
+    const unevenness = decode ? 1 : Math.max(each / Math.max(queries / batch, 1), 1);
+    return [rows, Math.max(queries, 1) * q_heads, Math.max(keys, 1), unevenness].map(Math.log2);
   }
 
   #rows(spec) {

@@ -24,7 +24,11 @@ MOST_KERNELS = 8
 QUERIES_EACH = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
 SMALL_TILES = (16, 32)  # it also has the queries that just fill these, and one more, which would need a second tile
 BATCHES, KEYS = (16, 1, 4, 256), (4096, 128, 512, 1024, 131072)
+FEW_ROWS = 64  # of a sequence, up to which the number of tiles decides the kernel
+PROMPTS = (384, 768)  # more lengths of a lone prompt
 DECODE_BATCHES, DECODE_KEYS = (16, 1, 2, 4, 8, 32, 64, 128, 256), (4096, 128, 256, 512, 1024, 2048, 16384, 131072)
+# And batches in which one sequence has so many queries, and the others one each.
+LONGEST, MIXED_BATCHES, MIXED_KEYS = (12, 48, 128, 256, 512, 2048), (3, 12, 96), (256, 1024, 2048, 16384)
 MOST_QUERIES = 2**17  # of a shape in it
 GUESSED_LOSS = 0.03  # of a kernel that was not measured on a shape, for each doubling from where it is the choice
 
@@ -41,7 +45,7 @@ class Portfolio:
     def __init__(self, known: Table, spec: Spec) -> None:
         self._known, self._spec = known, spec
         winners = [] if spec.batch_invariant else self._winners()
-        rows = [*winners, *map(self._sample, _grid(spec, whole=spec.aligned or bool(winners)))]
+        rows = [*winners, *map(self._sample, _grid(spec, known.device.units, whole=spec.aligned or bool(winners)))]
         if len({row.config.build for row in rows}) > MOST_KERNELS:
             rows = self._reduced(rows)
         self._rows = _condensed(rows, len(winners))
@@ -51,7 +55,7 @@ class Portfolio:
         spec, rows = self._spec, list[_Row]()
         for result, at, differences in sorted(self._known.usable(spec), key=lambda entry: entry[2]):
             is_possible = not spec.decode or result.shape.queries == result.shape.batch
-            if differences and self._known.is_default(result):  # the spec may have another
+            if differences and self._known.confirms_rules(result):  # the spec may have another
                 continue
             rivals = (row for row in rows if row.at == at or (row.basis and row.basis.spec != result.spec))
             if is_possible and all(distance(at, row.at) > differences for row in rivals):
@@ -60,8 +64,8 @@ class Portfolio:
 
     def _sample(self, shape: Shape) -> _Row:
         spec, known = self._spec, self._known
-        choice = (not spec.batch_invariant and known.choose(spec, shape)) or default_choice(spec, shape, known.device)
-        return _Row(shape, position(spec, shape), choice.config, choice.basis, False)
+        basis = None if spec.batch_invariant else known.nearest(spec, shape)
+        return _Row(shape, position(spec, shape), basis.config if basis else known.default(spec, shape), basis, False)
 
     def _reduced(self, rows: list[_Row]) -> list[_Row]:
         """Drops the build that is missed least, again and again, and gives its rows the best of those that stay."""
@@ -73,8 +77,7 @@ class Portfolio:
         measured = {
             (number, builds.index(stand_in.config.build)): (loss, stand_in)
             for number, row in enumerate(rows)
-            for loss, stand_in in self._stand_ins(row)
-            if stand_in.config.build in builds
+            for loss, stand_in in self._stand_ins(row, set(builds))
         }
         for place, (loss, _) in measured.items():
             losses[place] = loss + 1e-9
@@ -95,12 +98,12 @@ class Portfolio:
 
         return list(starmap(served, enumerate(rows)))
 
-    def _stand_ins(self, row: _Row) -> Iterator[tuple[float, _Row]]:
-        """A winner's row with each config of its search, and the share of time that it would lose; the worst first."""
-        if row.is_winner and row.basis and (times := self._known.times_beside(row.basis)):
+    def _stand_ins(self, row: _Row, builds: set[Config]) -> Iterator[tuple[float, _Row]]:
+        """A winner's row with each timed config of those builds, and the share that it would lose; the worst first."""
+        if row.is_winner and row.basis and (times := self._known.times(row.basis)):
             least_us = min(times.values())
             for config, time_us in sorted(times.items(), key=lambda entry: -entry[1]):
-                if self._known.is_legal(self._spec, config):
+                if config.build in builds and self._known.is_legal(self._spec, config):
                     basis = replace(row.basis, config=config, time_us=time_us, stands_in=True)
                     yield time_us / least_us - 1, row._replace(config=config, basis=basis)
 
@@ -117,7 +120,7 @@ class Portfolio:
         def result(row: _Row) -> Result:
             if row.is_winner and row.basis and row.basis.spec == spec:
                 return row.basis
-            name = f"{row.shape.batch}x{row.shape.queries // row.shape.batch}on{row.shape.kv_capacity}"
+            name = f"{row.shape.batch}x{round(row.shape.queries / row.shape.batch)}on{row.shape.kv_capacity}"
             return Result(name, spec, row.shape, row.config, None, version, "the bundle")
 
         return list(map(result, self._rows))
@@ -130,14 +133,23 @@ class Portfolio:
         return default_choice(spec, shape, self._known.device, row.config)
 
 
-def _grid(spec: Spec, whole: bool) -> Iterator[Shape]:
+def _grid(spec: Spec, units: int, whole: bool) -> Iterator[Shape]:
     """Unaligned calls are rare, and one kernel serves them."""
     if spec.batch_invariant:
         yield from (SHORT_SHAPE, LONG_SHAPE)
         return
     queries = sorted({*QUERIES_EACH, *(max(rows // spec.group + more, 1) for rows in SMALL_TILES for more in (0, 1))})
-    sizes = product([1], DECODE_BATCHES, DECODE_KEYS) if spec.decode else product(queries, BATCHES, KEYS)
+    crowded = [units // spec.kv_heads + 1]  # the first batch with more tiles than the device has units
+    if spec.decode:
+        sizes = list(product([1], [*DECODE_BATCHES, *crowded], DECODE_KEYS))
+    else:
+        few = [each for each in queries if each * spec.group <= FEW_ROWS]
+        sizes = [*product(queries, BATCHES, KEYS), *product(few, crowded, KEYS), *product(queries, [1], [2048])]
+        sizes += [(length, 1, length) for length in PROMPTS]
     shapes = dict.fromkeys(Shape(batch, batch * each, max(keys, each), each) for each, batch, keys in sizes)
+    if not spec.decode and spec.layout != "dense":
+        mixed = product(LONGEST, MIXED_BATCHES, MIXED_KEYS)
+        shapes |= dict.fromkeys(Shape(batch, batch - 1 + most, keys, most) for most, batch, keys in mixed)
     yield from islice((shape for shape in shapes if shape.queries <= MOST_QUERIES), None if whole else 1)
 
 
@@ -148,15 +160,20 @@ def _distances(rows: Sequence[_Row]) -> np.ndarray:
 
 def _condensed(rows: list[_Row], winners: int) -> list[_Row]:
     """The first so many, and others until each one's nearest row has its config, or lies where it does."""
-    gaps, kept = _distances(rows), list(range(winners))
+    gaps, kept = _distances(rows), list[int]()
+    nearest, least = np.zeros(len(rows), int), np.full(len(rows), np.inf)  # for each row, among those that are kept
 
-    def is_served(number: int) -> bool:
-        nearest = rows[kept[gaps[number, kept].argmin()]] if kept else None
-        return nearest is not None and (nearest.config == rows[number].config or nearest.at == rows[number].at)
+    def keep(number: int) -> None:
+        kept.append(number)
+        closer = gaps[number] < least
+        nearest[closer], least[closer] = number, gaps[number, closer]
 
+    for number in range(winners or 1):
+        keep(number)
     while True:
         count = len(kept)
         for number in range(winners, len(rows)):
-            kept += [] if is_served(number) else [number]
+            if least[number] and rows[nearest[number]].config != rows[number].config:
+                keep(number)
         if len(kept) == count:
             return [rows[number] for number in kept]

@@ -15,7 +15,7 @@ from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Shape
 from attn_tune.runtime.libraries import Tensor
 from attn_tune.runtime.portfolio import Portfolio
-from attn_tune.runtime.table import Choice, Table, default_choice, geometry, refusals
+from attn_tune.runtime.table import Choice, Table, default_choice, most_alike, refusals
 from attn_tune.space.config import Config
 from attn_tune.space.device import Device
 from attn_tune.store.cache import KernelCache
@@ -99,14 +99,14 @@ class Tuned(Source):
 
     def __init__(self, db: Path | None) -> None:
         self._path = database_path(db)
-        self._tables: dict[tuple[Device, object], Table] = {}
+        self._tables: dict[tuple[Device, Spec | None], Table] = {}
         self._portfolios: dict[tuple[Spec, Device], Portfolio] = {}
 
     def table(self, device: Device, like: Spec | None = None) -> Table:
-        """With `like`, it reads only the winners that could say something about that spec."""
-        key = device, like and geometry(like)
+        """With `like`, it reads only the winners of the specs that are most like that one."""
+        key = device, like
         if (table := self._tables.get(key)) is None:
-            alike = self._specs_like(like) if like else None
+            alike = self._specs_like(like, device) if like else None
             results = [winner.result for winner in self._read(lambda database: database.winners(device, alike))]
             histories = cache(lambda spec: self._read(lambda database: database.histories(device, [spec])))
 
@@ -119,9 +119,8 @@ class Tuned(Source):
             self._tables[key] = table
         return table
 
-    def _specs_like(self, spec: Spec) -> list[Spec]:
-        same_heads = self._read(lambda database: database.specs(spec.head_dim, spec.group))
-        return [other for other in same_heads if geometry(other) == geometry(spec)]
+    def _specs_like(self, spec: Spec, device: Device) -> list[Spec]:
+        return most_alike(spec, self._read(lambda database: database.specs(device, spec.head_dim, spec.group)))
 
     def _read[Record](self, query: Callable[["Database"], list[Record]]) -> list[Record]:
         if not self._path.exists():

@@ -1,12 +1,13 @@
 """A device's results, and which of them is nearest to a spec and a shape."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
-from functools import cache, partial
+from functools import cache, lru_cache, partial
+from operator import sub
 
 from attn_tune.kernels.families import OWN, default_config, families_on, is_legal, tiling_of
-from attn_tune.kernels.family import LONG_ROWS, ROWS_WEIGHT, likely_rows
+from attn_tune.kernels.family import LONG_ROWS, ROWS_WEIGHT, likely_rows, unevenness
 from attn_tune.problem.dtypes import item_bytes
 from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Shape
@@ -15,9 +16,12 @@ from attn_tune.space.device import Device
 from attn_tune.store.results import Result
 
 MOST_ROW_DOUBLINGS = 1.0  # a winner with rows further off than this is a worse guess than the default
+MOST_ALIKE = 6  # specs whose winners a look-up reads, so that it does not slow down as the database grows
+MOST_DEFAULTS = 4096  # that a table remembers
 NEAR = 3.0  # a distance
+CLEAR_GAIN = 1.03  # over the default. A lesser winner may be far slower than it on another shape
 
-Position = tuple[float, float, float]
+Position = tuple[float, float, float, float]
 
 
 @dataclass(frozen=True)
@@ -60,13 +64,15 @@ def default_choice(spec: Spec, shape: Shape, device: Device, config: Config | No
 
 
 def position(spec: Spec, shape: Shape) -> Position:
-    """In doublings: the rows of a sequence, the rows of the call, and the keys of a sequence."""
-    rows = min(likely_rows(spec, shape), LONG_ROWS)
-    return math.log2(rows), math.log2(max(shape.queries, 1) * spec.q_heads), math.log2(max(shape.kv_capacity, 1))
+    """In doublings: the rows of a sequence, the rows of the call, the keys of a sequence, and the unevenness."""
+    rows, keys = min(likely_rows(spec, shape), LONG_ROWS), max(shape.kv_capacity, 1)
+    all_rows = max(shape.queries, 1) * spec.q_heads
+    return math.log2(rows), math.log2(all_rows), math.log2(keys), math.log2(unevenness(spec, shape))
 
 
 def distance(one: Position, other: Position) -> float:
-    return ROWS_WEIGHT * abs(one[0] - other[0]) + abs(one[1] - other[1]) + abs(one[2] - other[2])
+    rows, all_rows, keys, uneven = map(abs, map(sub, one, other))
+    return ROWS_WEIGHT * rows + all_rows + keys + uneven
 
 
 def _is_exact(result: Result, spec: Spec, shape: Shape) -> bool:
@@ -86,6 +92,16 @@ def geometry(spec: Spec) -> tuple[object, ...]:
     )
 
 
+@cache
+def differences(one: Spec, other: Spec) -> int:
+    return sum(getattr(one, field.name) != getattr(other, field.name) for field in fields(one))
+
+
+def most_alike(spec: Spec, others: Iterable[Spec]) -> list[Spec]:
+    alike = (other for other in set(others) if geometry(other) == geometry(spec))
+    return sorted(alike, key=lambda other: (differences(spec, other), other.key))[:MOST_ALIKE]
+
+
 class Table:
     """Of results on one device. Where two are equally near, the earlier wins."""
 
@@ -98,7 +114,8 @@ class Table:
     ) -> None:
         """`times_beside` gives the trials of the search that a result won."""
         self.device, self.results, self.fingerprint, self.times_beside = device, results, fingerprint, times_beside
-        self._default = cache(partial(default_config, device=device))  # of the results' shapes
+        self.default = lru_cache(MOST_DEFAULTS)(partial(default_config, device=device))
+        self._tiling = cache(partial(tiling_of, device=device))
         self._usable: dict[Spec, list[tuple[Result, Position, int]]] = {}
 
     def is_legal(self, spec: Spec, config: Config) -> bool:
@@ -107,52 +124,60 @@ class Table:
     def usable(self, spec: Spec) -> list[tuple[Result, Position, int]]:
         """The results that say something about the spec, each with the number of fields in which its own differs."""
         if spec not in self._usable:
+            alike = set(most_alike(spec, (result.spec for result in self.results)))
             self._usable[spec] = [
-                (
-                    result,
-                    position(result.spec, result.shape),
-                    sum(getattr(spec, f.name) != getattr(result.spec, f.name) for f in fields(spec)),
-                )
+                (result, position(result.spec, result.shape), differences(spec, result.spec))
                 for result in self.results
-                if geometry(result.spec) == geometry(spec) and self._applies(result, spec)
+                if result.spec in alike and self._applies(result, spec)
             ]
         return self._usable[spec]
 
     def _applies(self, result: Result, spec: Spec) -> bool:
         """Not if the families' rules see a difference between the specs, such as an option that takes registers."""
-        defaults = (self._default(x, result.shape).build for x in (spec, result.spec))
+        defaults = (self.default(x, result.shape).build for x in (spec, result.spec))
         return self.is_legal(spec, result.config) and (spec == result.spec or len(set(defaults)) == 1)
 
     def choose(self, spec: Spec, shape: Shape, compiled_only: bool = False) -> Choice | None:
+        best = self.nearest(spec, shape, compiled_only)
+        return self.choice(best, spec, shape) if best else None
+
+    def nearest(self, spec: Spec, shape: Shape, compiled_only: bool = False) -> Result | None:
         """The nearest result that carries over. `compiled_only` admits just this very spec's, but at any distance."""
-        here, default = position(spec, shape), cache(lambda: default_config(spec, shape, self.device))
-        for best, there, differences in sorted(self.usable(spec), key=lambda x: distance(here, x[1]) + x[2]):
-            if not differences if compiled_only else self._carries_over(best, there, spec, shape, here, default()):
+        here = position(spec, shape)
+        near = (x for x in self.usable(spec) if compiled_only or abs(here[0] - x[1][0]) <= MOST_ROW_DOUBLINGS)
+        for best, there, unlike in sorted(near, key=lambda x: distance(here, x[1]) + x[2]):
+            if not unlike if compiled_only else self._carries_over(best, there, spec, shape, here):
                 break
         else:
             return None
         # Where the default won, that speaks for the rules, which also know how this shape differs.
-        by_rules = not compiled_only and not _is_exact(best, spec, shape) and self.is_default(best)
-        return None if by_rules and best.config != default() else self.choice(best, spec, shape)
+        by_rules = not compiled_only and not _is_exact(best, spec, shape) and self.confirms_rules(best)
+        return None if by_rules and best.config != self.default(spec, shape) else best
 
-    def is_default(self, result: Result) -> bool:
-        return result.config == self._default(result.spec, result.shape)
+    def confirms_rules(self, result: Result) -> bool:
+        """Whether the default won, or nearly."""
+        is_close = result.time_us and result.default_us and result.default_us < CLEAR_GAIN * result.time_us
+        return bool(is_close) or result.config == self.default(result.spec, result.shape)
 
-    def _carries_over(
-        self, result: Result, there: Position, spec: Spec, shape: Shape, here: Position, default: Config
-    ) -> bool:
+    def times(self, result: Result) -> dict[Config, float]:
+        """Of configs on a winner's workload: its search's trials, or else those of its final."""
+        final = {self.default(result.spec, result.shape): result.default_us, result.config: result.time_us}
+        return self.times_beside(result) or {config: time_us for config, time_us in final.items() if time_us}
+
+    def _carries_over(self, result: Result, there: Position, spec: Spec, shape: Shape, here: Position) -> bool:
         """Far from its own shape a winner counts only where the families' rules see the same kind of work."""
         if _is_exact(result, spec, shape):
             return True
-        if abs(here[0] - there[0]) > MOST_ROW_DOUBLINGS:
+        default, default_there = self.default(spec, shape), self.default(spec, result.shape)
+        is_same_work = default_there.build == default.build
+        if not is_same_work and distance(here, there) > NEAR:
             return False
-        tiling = tiling_of(spec, self.device, result.config)
-        if tiling.suits(result.shape) and not tiling.suits(shape):
+        tiling = self._tiling(spec, config=result.config)
+        if not tiling.suits(shape) and tiling.suits(result.shape):
             return False
-        default_there = self._default(spec, result.shape)
         left_behind = result.config.family == default_there.family != default.family
         outgrown = likely_rows(spec, result.shape) <= tiling.tile_rows < likely_rows(spec, shape)
-        return default_there.build == default.build or (distance(here, there) <= NEAR and not (left_behind or outgrown))
+        return is_same_work or not (left_behind or outgrown)
 
     def choice(self, result: Result, spec: Spec, shape: Shape) -> Choice:
         if result.time_us is None:

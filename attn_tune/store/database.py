@@ -95,9 +95,18 @@ class Database:
         last = self._connection.execute(f"{sql} ORDER BY id DESC LIMIT 1", subject._asdict()).fetchone()
         return bool(last and last["chosen"])
 
-    def specs(self, head_dim: int, group: int) -> list[Spec]:
-        sql = "SELECT definition FROM specs WHERE head_dim = ? AND q_heads = ? * kv_heads"
-        return self._readable(lambda row: Spec(**json.loads(row["definition"])), sql, (head_dim, group))
+    def specs(self, device: Device, head_dim: int, group: int) -> list[Spec]:
+        """Those with such heads that have a winner."""
+        scope, parameters = self._scope(device)
+        sql = f"""
+            SELECT definition FROM specs WHERE id IN (
+                SELECT spec_id FROM devices CROSS JOIN workloads WHERE {scope}
+                AND spec_id IN (SELECT id FROM specs WHERE head_dim = :head_dim AND q_heads = :group * kv_heads)
+                AND EXISTS (SELECT 1 FROM trials WHERE chosen AND device_id = devices.id AND workload_id = workloads.id)
+            )
+        """
+        parameters |= {"head_dim": head_dim, "group": group}
+        return self._readable(lambda row: Spec(**json.loads(row["definition"])), sql, parameters)
 
     def names(self, device: Device | None = None) -> list[str]:
         """Of the workloads that have trials."""

@@ -30,10 +30,12 @@ class Result:
     fingerprint: str
     origin: str
     stands_in: bool = False  # for a winner whose kernel a portfolio has no room for
+    default_us: float | None = None  # of the default config, beside which it was timed
 
     def to_json(self) -> dict[str, Any]:
         problem = {"name": self.name, "spec": self.spec.to_json(), "shape": self.shape._asdict()}
         measured = {"time_us": self.time_us and round(self.time_us, 3), "fingerprint": self.fingerprint}
+        measured |= {"default_us": round(self.default_us, 3)} if self.default_us else {}
         return problem | {"family": self.config.family, "knobs": self.config.knobs} | measured
 
 
@@ -78,8 +80,10 @@ def config_from_json(family: Any, knobs: Any) -> Config:
 def _result(entry: Any, origin: str) -> Result:
     shape = Shape(**{name: whole(name, size, 0, 2**63) for name, size in entry["shape"].items() if size is not None})
     config = config_from_json(entry["family"], entry["knobs"])
-    time_us = None if entry["time_us"] is None else finite("time_us", entry["time_us"], positive=True)
-    return Result(entry["name"], Spec(**entry["spec"]), shape, config, time_us, entry["fingerprint"], origin)
+    times = {"time_us": entry["time_us"], "default_us": entry.get("default_us")}
+    time_us, default_us = (None if x is None else finite(name, x, positive=True) for name, x in times.items())
+    spec, version = Spec(**entry["spec"]), entry["fingerprint"]
+    return Result(entry["name"], spec, shape, config, time_us, version, origin, default_us=default_us)
 
 
 @cache

@@ -5,7 +5,20 @@ import shutil
 
 import numpy as np
 import pytest
-from runtime.examples import CPU, DECODE, DENSE, cli, default, inputs, plant, python, run, workload, workload_file
+from runtime.examples import (
+    CPU,
+    DECODE,
+    DENSE,
+    cli,
+    default,
+    inputs,
+    plant,
+    python,
+    run,
+    shrink_grid,
+    workload,
+    workload_file,
+)
 
 import attn_tune as at
 from attn_tune.problem.checker import Checker
@@ -48,7 +61,7 @@ def test_another_process_serves_every_length_with_no_database_and_no_compiler(bu
 
 def test_it_chooses_the_winners(bundle):
     calls = at.load(bundle)
-    exact, nearest = (calls.lookup(case, "cpu") for case in (DECODE, workload((60, 900), causal=True)))
+    exact, nearest = (calls.lookup(case, "cpu") for case in (DECODE, workload((60, 70), causal=True)))
     assert (exact.kind, exact.knobs["partition_keys"], exact.time_us) == ("exact", 11, 10.0)
     assert (nearest.kind, nearest.knobs["partition_keys"]) == ("nearest", 22)
 
@@ -64,7 +77,7 @@ def test_it_appends_and_merges(bundle):
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="linking needs a C compiler")
 def test_it_holds_every_launch_of_a_call(tmp_path, monkeypatch):
-    monkeypatch.setattr("attn_tune.runtime.portfolio.QUERIES_EACH", (1,))
+    shrink_grid(monkeypatch)
     shared = workload((1, 300), (1, 41), name="shared", shared_prefix=32)
     invariant = workload((1, 300), (40, 60), name="invariant", causal=True, batch_invariant=True)
     cli("export", "--target", "cpu", "--workloads", workload_file(tmp_path, shared, invariant), "-o", tmp_path)

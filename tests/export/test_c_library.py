@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from export.c_calls import CLibrary, fields_of
-from runtime.examples import CPU, DECODE, cli, default, inputs, plant, workload
+from runtime.examples import CPU, DECODE, cli, default, inputs, plant, shrink_grid, workload
 
 import attn_tune as at
 from attn_tune.export.compiled_table import FLOATS, TENSORS
@@ -56,7 +56,7 @@ def tuned(session_folders, tmp_path_factory):
         plant(case, default(DECODE, partition_keys=mark), db=folder / "results.db")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("attn_tune.export.contents._splits", lambda *_: [])
-        patch.setattr("attn_tune.runtime.portfolio.QUERIES_EACH", (1,))
+        shrink_grid(patch)
         cli("export", "--db", folder / "results.db", "-o", folder)
     return folder
 
@@ -146,7 +146,7 @@ def test_another_device_is_refused(exported, tmp_path, monkeypatch):
 def test_the_cpp_example_builds_and_checks_its_own_result(target, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     monkeypatch.setattr("attn_tune.export.contents._splits", lambda *_: [])
-    monkeypatch.setattr("attn_tune.runtime.portfolio.QUERIES_EACH", (1,) if target == "cpu" else (1, 1024))
+    shrink_grid(monkeypatch, (1,) if target == "cpu" else (1, 1024))
     cases = ["--case=3x1on100", "--case=2x5on33", *["--case=1x2048on2048"] * (target == "cuda")]
     main = importlib.import_module("without_python").main
     result = CliRunner().invoke(main, ["--target", target, "--json", "--turns=1", *cases], catch_exceptions=False)

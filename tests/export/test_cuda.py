@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from runtime.examples import DECODE, cli, default, plant, python, workload, workload_file
+from runtime.examples import DECODE, cli, default, plant, python, shrink_grid, workload, workload_file
 
 from attn_tune.export.linking import header_folders
 from attn_tune.space.config import Config
@@ -73,7 +73,7 @@ def hopper(session_folders, tmp_path_factory):
     clustered = Config.of("wgmma", default(PREFILL, HOPPER).knobs | {"cluster": 2})
     plant(PREFILL, clustered, HOPPER, db=folder / "results.db")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("attn_tune.runtime.portfolio.QUERIES_EACH", (1,))
+        shrink_grid(patch)
         patch.setattr("attn_tune.runtime.portfolio.BATCHES", (1,))
         patch.setattr("attn_tune.runtime.portfolio.KEYS", (4096,))
         patch.setattr("attn_tune.export.contents._splits", lambda *_: [])
@@ -129,7 +129,7 @@ def test_another_device_is_refused(hopper, gpu, capability, cause):
 
 @pytest.mark.gpu
 def test_search_export_and_load_in_another_process(tmp_path, monkeypatch):
-    monkeypatch.setattr("attn_tune.runtime.portfolio.QUERIES_EACH", (1, 1024))
+    shrink_grid(monkeypatch, (1, 1024))
     result = cli("search", "--target", "cuda", "--workloads", workload_file(tmp_path, DECODE), "--trials", 4, "--json")
     (winner,) = json.loads(result.stdout)
     assert winner["target"] == "cuda" and winner["gain"] >= 1 and "0 failed" in result.stderr

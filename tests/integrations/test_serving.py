@@ -11,7 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from runtime.examples import cli, workload, workload_file
+from runtime.examples import cli, shrink_grid, workload, workload_file
 
 import attn_tune as at
 
@@ -183,7 +183,7 @@ assert not attempts and "tvm" not in sys.modules, attempts
 @pytest.mark.skipif(not shutil.which("cc"), reason="linking needs a C compiler")
 def test_the_engine_and_transformers_run_from_a_bundle_and_write_nothing(tmp_path, monkeypatch):
     pytest.importorskip("transformers")
-    monkeypatch.setattr("attn_tune.runtime.portfolio.QUERIES_EACH", (8,))
+    shrink_grid(monkeypatch, (8,))
     config = {"model_type": "mistral", "vocab_size": 99, "hidden_size": 256, "intermediate_size": 8, "dtype": "float32"}
     config |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2, "sliding_window": 4}
     (tmp_path / "config.json").write_text(json.dumps(config))

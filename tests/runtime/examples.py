@@ -64,11 +64,17 @@ def default(of: Workload, device: Device = CPU, **knobs: object) -> Config:
     return Config.of(config.family, config.knobs | knobs)
 
 
-def plant(of: Workload, config: Config, device: Device = CPU, version: str | None = None, db=None) -> None:
-    """Stores a final that `config` won in 10 µs, against a default of 20."""
+def plant(of: Workload, config: Config, device=CPU, version: str | None = None, db=None, default_us=20.0) -> None:
+    """Stores a final that `config` won in 10 µs."""
     with Database.writing(database_path(db)) as database:
         subject = database.subject(device, PEAKS, of, version or fingerprint(device.target))
-        database.add_final(subject, Trial(Config("default", ()), OK, 20.0), [Trial(config, OK, 10.0)], config)
+        database.add_final(subject, Trial(Config("default", ()), OK, default_us), [Trial(config, OK, 10.0)], config)
+
+
+def shrink_grid(patch, queries=(1,)) -> None:
+    """Exports are then quick: beside the winners' kernels they have only those of so many queries a sequence."""
+    for name, sizes in ("QUERIES_EACH", queries), ("SMALL_TILES", ()), ("PROMPTS", ()), ("LONGEST", ()):
+        patch.setattr(f"attn_tune.runtime.portfolio.{name}", sizes)
 
 
 def sql(path, query: str) -> list[tuple]:

@@ -11,7 +11,7 @@ from attn_tune.kernels.families import FAMILIES, tiling_of
 from attn_tune.problem.workload import Shape
 from attn_tune.runtime.portfolio import MOST_KERNELS
 from attn_tune.runtime.sources import Tuned
-from attn_tune.runtime.table import Table
+from attn_tune.runtime.table import MOST_ALIKE, Table
 from attn_tune.store.database import Database
 from attn_tune.store.places import database_path
 from attn_tune.store.records import OK, Trial
@@ -97,6 +97,35 @@ def test_a_default_that_won_leaves_nearby_shapes_to_their_own_default():
     assert default(tuned, GPU).build != default(near, GPU).build
     plant(tuned, default(tuned, GPU), GPU)
     assert (chosen(tuned).kind, chosen(near).config) == ("exact", default(near, GPU))
+
+
+@pytest.mark.parametrize(("default_us", "carries"), [(10.1, False), (11.0, True)])
+def test_only_a_clear_winner_speaks_for_other_shapes(default_us, carries):
+    tuned, far = workload(*[(1, 4096)] * 2), workload(*[(1, 4096)] * 16)
+    plant(tuned, winner := default(tuned, GPU, stages=2), GPU, default_us=default_us)
+    assert chosen(tuned).config == winner
+    assert chosen(far).config == (winner if carries else default(far, GPU))
+
+
+def test_a_prompt_among_decodes_is_told_from_a_prompt_alone():
+    hopper, heads = (
+        replace(GPU, arch="sm_90a", shared_bytes=227 * 1024, units=132),
+        {"q_heads": 32, "kv_heads": 8, "head_dim": 128},
+    )
+    alone, mixed = workload((363, 1100), **heads), workload((251, 1100), *[(1, 1100)] * 112, **heads)
+    plant(alone, default(alone, hopper), hopper)
+    assert default(alone, hopper).build != default(mixed, hopper).build
+    assert Tuned(None).choose(mixed.spec, mixed.shape, hopper).config == default(mixed, hopper)
+
+
+def test_only_the_specs_most_like_a_call_are_read_and_an_export_agrees():
+    plain, far = workload((4, 64)), workload((4, 9000), softcap=30.0, window=5000)
+    plant(far, default(far, GPU, partitions=6), GPU)
+    for page_size in range(1, MOST_ALIKE + 1):
+        plant(near := workload((4, 64), page_size=page_size), default(near, GPU), GPU)
+    for table in (Tuned(None).table(GPU, plain.spec), Tuned(None).table(GPU)):
+        assert {result.spec.page_size for result, *_ in table.usable(plain.spec)} == set(range(1, MOST_ALIKE + 1))
+    assert len(Tuned(None).table(GPU, plain.spec).results) == MOST_ALIKE
 
 
 def test_a_winner_does_not_reach_an_option_that_has_another_default():

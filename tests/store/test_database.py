@@ -116,7 +116,8 @@ def test_a_query_reads_only_the_rows_that_it_asks_for(path, caplog):
         plant(case, default(DECODE), device, "a", path)
     sql(path, "UPDATE workloads SET definition = 'not JSON' WHERE name = 'wide'")
     with Database.reading(path) as database:
-        assert database.specs(64, 2) == [DECODE.spec, DENSE.spec] and database.names(GPU) == ["decode"]
+        assert database.specs(CPU, 64, 2) == [DECODE.spec, DENSE.spec]
+        assert database.specs(GPU, 64, 2) == [DECODE.spec] and database.names(GPU) == ["decode"]
         for query in (database.winners, database.histories):
             assert [(x.device, x.workload) for x in query(CPU, [DECODE.spec])] == [(CPU, DECODE)]
             assert [x.workload for x in query(names=["dense"])] == [DENSE] and query(specs=[]) == []

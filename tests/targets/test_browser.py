@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from chromium import SECONDS, page
-from runtime.examples import cli, run, workload, workload_file
+from runtime.examples import cli, run, shrink_grid, workload, workload_file
 
 import attn_tune as at
 from attn_tune.export.contents import bundle_programs
@@ -75,7 +75,7 @@ def jobs():
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("attn_tune.runtime.portfolio.QUERIES_EACH", (64,))
+        shrink_grid(patch, (64,))
         patch.setattr("attn_tune.export.writing.bundle_programs", without_splits)
         patch.setattr("attn_tune.export.contents._variants", lambda spec, _: [spec, spec.with_one_query_each()])
         cli("export", "--target", "webgpu", "--workloads", workload_file(folder, PREFILL), "-o", folder / "bundle")

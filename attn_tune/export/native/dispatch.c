@@ -29,7 +29,7 @@ typedef struct {
   TVMFFISafeCallType kernel; /* null ends a list */
   const Argument *arguments;
   const char *config;
-  double position[3];
+  double position[4];
   int32_t blocks, partitions, partition_keys;
 } Row;
 
@@ -150,8 +150,9 @@ static int attention_spec(const AttnTuneCall *call, Spec *spec) {
   return 0;
 }
 
-/* In doublings: the rows of the sequences that matter, the rows of the call, and the keys of a sequence. */
-static void position_of(const AttnTuneCall *call, const Spec *spec, double position[3]) {
+/* In doublings: the rows of the sequences that matter, the rows of the call, the keys of a sequence, and how many
+   times longer than the mean the sequences that matter are. */
+static void position_of(const AttnTuneCall *call, const Spec *spec, double position[4]) {
   int64_t queries = call->q->shape[0], batch, capacity;
   if (spec->layout == WORD_dense) {
     batch = at_least_one(queries), queries *= call->q->shape[1], capacity = call->k->shape[1];
@@ -162,14 +163,16 @@ static void position_of(const AttnTuneCall *call, const Spec *spec, double posit
     capacity = extent(call->page_table, 1) / (call->page_indptr ? batch : 1) * spec->page_size;
   }
   const int64_t longest = call->max_q_len > 0 ? call->max_q_len : queries - batch + 1;
-  const int64_t rows = spec->q_heads / spec->kv_heads * at_least_one(queries % batch ? longest : queries / batch);
-  position[0] = log2(within(rows, LONG_ROWS));
+  const int64_t each = at_least_one(queries % batch ? longest : queries / batch);
+  position[0] = log2(within(spec->q_heads / spec->kv_heads * each, LONG_ROWS));
   position[1] = log2(at_least_one(queries) * spec->q_heads);
   position[2] = log2(at_least_one(within(within(capacity, call->max_kv_len), call->window)));
+  position[3] = log2(fmax(each / fmax((double)queries / batch, 1), 1));
 }
 
-static double distance(const double one[3], const double other[3]) {
-  return ROWS_WEIGHT * fabs(one[0] - other[0]) + fabs(one[1] - other[1]) + fabs(one[2] - other[2]);
+static double distance(const double one[4], const double other[4]) {
+  return ROWS_WEIGHT * fabs(one[0] - other[0]) + fabs(one[1] - other[1]) + fabs(one[2] - other[2]) +
+         fabs(one[3] - other[3]);
 }
 
 static void add_spec(char *text, const Spec *spec) {
@@ -196,7 +199,7 @@ static int rows_of(const char *what, const Entry *table, const Spec *spec, const
 
 static int choose(const AttnTuneCall *call, const Row **nearest) {
   Spec spec;
-  double position[3];
+  double position[4];
   int32_t units;
   TRY(attention_spec(call, &spec) || device_units(call->q->device, &units));
   TRY(rows_of("attention", ATTENTION, &spec, nearest));

@@ -28,7 +28,7 @@ from attn_tune.kernels.emit import (
     when,
 )
 from attn_tune.kernels.families import tiling_of
-from attn_tune.kernels.family import LONG_ROWS, ROWS_WEIGHT, likely_rows
+from attn_tune.kernels.family import LONG_ROWS, ROWS_WEIGHT, likely_rows, unevenness
 from attn_tune.kernels.memory import Memory
 from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.queries import Extent, Queries
@@ -107,17 +107,19 @@ def _nearest(routes: Sequence[Route], access: Access, keys_each: Expr) -> Expr:
     queries, group, batch = access.queries, access.spec.group, maximum(access.queries.batch, 1)
     each = select(remainder(queries.tokens, batch) == 0, divide(queries.tokens, batch), queries.tokens - batch + 1)
 
-    def position(rows: Expr, tokens: Expr, keys: Expr) -> list[Expr]:
-        return [let("size", cast(maximum(x, 1), "float32")) for x in (minimum(rows, LONG_ROWS), tokens, keys)]
+    def position(rows: Expr, *others: Expr) -> list[Expr]:
+        return [let("size", maximum(cast(x, "float32"), 1.0)) for x in (minimum(rows, LONG_ROWS), *others)]
 
-    here = position(each * group, queries.tokens, keys_each)
+    mean = maximum(cast(queries.tokens, "float32") / cast(batch, "float32"), 1.0)
+    here = position(each * group, queries.tokens, keys_each, cast(each, "float32") / mean)
     chosen, least = Cell("chosen", 0), Cell("least", INFINITY)
     both_kinds = len({route.decode for route in routes}) > 1
-    for number, route in enumerate(routes):
-        there = position(likely_rows(access.spec, route.shape), route.shape.queries, route.shape.kv_capacity)
+    for number, (decode, shape, _) in enumerate(routes):
+        spec = access.spec
+        there = position(likely_rows(spec, shape), shape.queries, shape.kv_capacity, unevenness(spec, shape))
         rows, *others = (let("ratio", maximum(x / y, y / x)) for x, y in zip(here, there, strict=True))
         distance = let("distance", math.prod([rows] * ROWS_WEIGHT + others))
-        with when(not both_kinds or (queries.each == 1 if route.decode else queries.each != 1)):
+        with when(not both_kinds or (queries.each == 1 if decode else queries.each != 1)):
             with when(distance < least.value):
                 chosen.value, least.value = number, distance
     return let("chosen", chosen.value)
