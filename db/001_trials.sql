@@ -52,6 +52,7 @@ CREATE TABLE trials (
     created_at TEXT NOT NULL DEFAULT (strftime('%Y-%m-%dT%H:%M:%SZ'))
 );
 
+CREATE INDEX workloads_of_spec ON workloads (spec_id);
 CREATE INDEX trials_of_workload ON trials (device_id, workload_id, fingerprint);
 CREATE INDEX chosen_trials ON trials (device_id, workload_id, id) WHERE chosen;
 CREATE INDEX default_finals ON trials (device_id, workload_id, id) WHERE is_default;

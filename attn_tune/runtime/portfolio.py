@@ -46,9 +46,10 @@ class Portfolio:
         self._known, self._spec = known, spec
         winners = [] if spec.batch_invariant else self._winners()
         rows = [*winners, *map(self._sample, _grid(spec, known.device.units, whole=spec.aligned or bool(winners)))]
+        gaps = _distances(rows)
         if len({row.config.build for row in rows}) > MOST_KERNELS:
-            rows = self._reduced(rows)
-        self._rows = _condensed(rows, len(winners))
+            rows = self._reduced(rows, gaps)
+        self._rows = _condensed(rows, gaps, len(winners))
 
     def _winners(self) -> list[_Row]:
         """The spec's own first. Another's is left out if one that differs in fewer fields is near it."""
@@ -67,17 +68,18 @@ class Portfolio:
         basis = None if spec.batch_invariant else known.nearest(spec, shape)
         return _Row(shape, position(spec, shape), basis.config if basis else known.default(spec, shape), basis, False)
 
-    def _reduced(self, rows: list[_Row]) -> list[_Row]:
+    def _reduced(self, rows: list[_Row], gaps: np.ndarray) -> list[_Row]:
         """Drops the build that is missed least, again and again, and gives its rows the best of those that stay."""
-        builds, gaps = list(dict.fromkeys(row.config.build for row in rows)), _distances(rows)
-        numbers = np.array([builds.index(row.config.build) for row in rows])
+        builds: dict[Config, int] = {}
+        numbers = np.array([builds.setdefault(row.config.build, len(builds)) for row in rows])
         # For each row and build: the nearest row with that build, and the share of time that its config would lose.
-        lenders = np.stack([np.where(numbers == x, gaps, np.inf).argmin(axis=1) for x in range(len(builds))], axis=1)
+        having = (np.flatnonzero(numbers == build) for build in builds.values())
+        lenders = np.stack([own[gaps[:, own].argmin(axis=1)] for own in having], axis=1)
         losses = GUESSED_LOSS * (1 + np.take_along_axis(gaps, lenders, axis=1))
         measured = {
-            (number, builds.index(stand_in.config.build)): (loss, stand_in)
+            (number, builds[stand_in.config.build]): (loss, stand_in)
             for number, row in enumerate(rows)
-            for loss, stand_in in self._stand_ins(row, set(builds))
+            for loss, stand_in in self._stand_ins(row, frozenset(builds))
         }
         for place, (loss, _) in measured.items():
             losses[place] = loss + 1e-9
@@ -98,12 +100,12 @@ class Portfolio:
 
         return list(starmap(served, enumerate(rows)))
 
-    def _stand_ins(self, row: _Row, builds: set[Config]) -> Iterator[tuple[float, _Row]]:
+    def _stand_ins(self, row: _Row, builds: frozenset[Config]) -> Iterator[tuple[float, _Row]]:
         """A winner's row with each timed config of those builds, and the share that it would lose; the worst first."""
-        if row.is_winner and row.basis and (times := self._known.times(row.basis)):
+        if row.is_winner and row.basis and (times := self._known.times(row.basis, builds)):
             least_us = min(times.values())
             for config, time_us in sorted(times.items(), key=lambda entry: -entry[1]):
-                if config.build in builds and self._known.is_legal(self._spec, config):
+                if self._known.is_legal(self._spec, config):
                     basis = replace(row.basis, config=config, time_us=time_us, stands_in=True)
                     yield time_us / least_us - 1, row._replace(config=config, basis=basis)
 
@@ -154,13 +156,15 @@ def _grid(spec: Spec, units: int, whole: bool) -> Iterator[Shape]:
 
 
 def _distances(rows: Sequence[_Row]) -> np.ndarray:
+    """A few rows at a time, since fresh memory for large temporaries costs more than the arithmetic."""
     axes: Any = np.array([row.at for row in rows]).T
-    return np.asarray(distance(axes[:, :, None], axes[:, None, :]))
+    blocks = range(0, len(rows), 32)
+    return np.vstack([distance(axes[:, first : first + 32, None], axes[:, None, :]) for first in blocks])
 
 
-def _condensed(rows: list[_Row], winners: int) -> list[_Row]:
+def _condensed(rows: list[_Row], gaps: np.ndarray, winners: int) -> list[_Row]:
     """The first so many, and others until each one's nearest row has its config, or lies where it does."""
-    gaps, kept = _distances(rows), list[int]()
+    kept = list[int]()
     nearest, least = np.zeros(len(rows), int), np.full(len(rows), np.inf)  # for each row, among those that are kept
 
     def keep(number: int) -> None:

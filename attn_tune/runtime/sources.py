@@ -108,12 +108,12 @@ class Tuned(Source):
         if (table := self._tables.get(key)) is None:
             alike = self._specs_like(like, device) if like else None
             results = [winner.result for winner in self._read(lambda database: database.winners(device, alike))]
-            histories = cache(lambda spec: self._read(lambda database: database.histories(device, [spec])))
+            histories = cache(lambda spec, builds: self._read(lambda x: x.histories(device, [spec], builds=builds)))
 
-            def times_beside(result: Result) -> dict[Config, float]:
+            def times_beside(result: Result, builds: frozenset[Config]) -> dict[Config, float]:
                 """Read only for a spec with too many winners."""
-                trials = (x for history in histories(result.spec) if history.is_of(result) for x in history.trials)
-                return {trial.config: trial.time_us for trial in trials if trial.time_us}
+                own = (history for history in histories(result.spec, builds) if history.is_of(result))
+                return {trial.config: trial.time_us for history in own for trial in history.trials if trial.time_us}
 
             table = Table(device, [*results, *shipped_results(device)], fingerprint(device.target), times_beside)
             self._tables[key] = table

@@ -110,9 +110,9 @@ class Table:
         device: Device,
         results: Sequence[Result],
         fingerprint: str,
-        times_beside: Callable[[Result], dict[Config, float]] = lambda _: {},
+        times_beside: Callable[[Result, frozenset[Config]], dict[Config, float]] = lambda *_: {},
     ) -> None:
-        """`times_beside` gives the trials of the search that a result won."""
+        """`times_beside` gives the trials of some builds in the search that a result won."""
         self.device, self.results, self.fingerprint, self.times_beside = device, results, fingerprint, times_beside
         self.default = lru_cache(MOST_DEFAULTS)(partial(default_config, device=device))
         self._tiling = cache(partial(tiling_of, device=device))
@@ -159,10 +159,11 @@ class Table:
         is_close = result.time_us and result.default_us and result.default_us < CLEAR_GAIN * result.time_us
         return bool(is_close) or result.config == self.default(result.spec, result.shape)
 
-    def times(self, result: Result) -> dict[Config, float]:
-        """Of configs on a winner's workload: its search's trials, or else those of its final."""
+    def times(self, result: Result, builds: frozenset[Config]) -> dict[Config, float]:
+        """Of configs with those builds on a winner's workload: its search's trials, or else those of its final."""
         final = {self.default(result.spec, result.shape): result.default_us, result.config: result.time_us}
-        return self.times_beside(result) or {config: time_us for config, time_us in final.items() if time_us}
+        times = self.times_beside(result, builds) or final
+        return {config: time_us for config, time_us in times.items() if time_us and config.build in builds}
 
     def _carries_over(self, result: Result, there: Position, spec: Spec, shape: Shape, here: Position) -> bool:
         """Far from its own shape a winner counts only where the families' rules see the same kind of work."""

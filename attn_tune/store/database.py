@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 from attn_tune.problem.fields import finite
 from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Workload
-from attn_tune.space.config import Config
+from attn_tune.space.config import RUN_TIME_KNOBS, Config
 from attn_tune.space.device import Device, Peaks
 from attn_tune.store.connection import for_reading, for_writing, transaction
 from attn_tune.store.places import database_path, existing_database
@@ -21,6 +21,10 @@ from attn_tune.store.records import OK, History, Trial, Winner
 from attn_tune.store.results import config_from_json, device_from_json
 
 DEVICE_COLUMNS = [field.name for field in fields(Device)]
+HAS_BUILD = f"""
+    iif(json_valid(knobs), json_remove(knobs, {", ".join(f"'$.{name}'" for name in RUN_TIME_KNOBS)}), NULL)
+    IN (SELECT value FROM json_each(:builds))
+"""
 
 
 class Subject(NamedTuple):
@@ -81,13 +85,15 @@ class Database:
         sql = f"INSERT INTO {table} ({', '.join(row)}) VALUES (:{', :'.join(row)})"
         return self._connection.execute(sql, row).lastrowid or 0
 
-    def trials(self, subject: Subject) -> list[Trial]:
-        """Those of the search stage, oldest first."""
+    def trials(self, subject: Subject, builds: Collection[Config] | None = None) -> list[Trial]:
+        """Those of the search stage, oldest first. With `builds`, only those that have the knobs of one."""
         sql = f"""
             SELECT family, knobs, status, time_us, noise_us, error FROM trials
-            WHERE {_equal(Subject._fields)} AND stage = 'search' ORDER BY id
+            WHERE {_equal(Subject._fields)} AND stage = 'search' AND {"true" if builds is None else HAS_BUILD}
+            ORDER BY id
         """
-        return self._readable(_trial, sql, subject._asdict())
+        keys = json.dumps([build.knobs for build in builds or ()])
+        return self._readable(_trial, sql, subject._asdict() | {"builds": keys})
 
     def is_settled(self, subject: Subject) -> bool:
         """Whether a final has chosen a winner since the last trial."""
@@ -130,7 +136,11 @@ class Database:
         return self._readable(_winner, sql, parameters)
 
     def histories(
-        self, device: Device | None = None, specs: Collection[Spec] | None = None, names: Collection[str] | None = None
+        self,
+        device: Device | None = None,
+        specs: Collection[Spec] | None = None,
+        names: Collection[str] | None = None,
+        builds: Collection[Config] | None = None,
     ) -> list[History]:
         scope, parameters = self._scope(device, specs, names)
         sql = f"""
@@ -143,7 +153,7 @@ class Database:
 
         def history(row: sqlite3.Row) -> History:
             subject = Subject(*(row[name] for name in Subject._fields))
-            return History(_device(row), _workload(row), str(row["fingerprint"]), self.trials(subject))
+            return History(_device(row), _workload(row), str(row["fingerprint"]), self.trials(subject, builds))
 
         return self._readable(history, sql, parameters)
 

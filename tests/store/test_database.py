@@ -110,6 +110,17 @@ def test_damage_that_a_search_would_not_visit_stops_it_too(path):
         pass
 
 
+def test_trials_can_be_read_for_some_builds_only(path):
+    configs = [default(DECODE), default(DECODE, partition_keys=7), default(DECODE, keys=128)]
+    with Database.writing(path) as database:
+        subject = database.subject(CPU, PEAKS, DECODE, "a")
+        for config in [*configs, configs[0]]:
+            database.add_trial(subject, Trial(config, OK, 1.0))
+    sql(path, "UPDATE trials SET knobs = 'not JSON' WHERE id = 4")
+    with Database.reading(path) as database:
+        assert [trial.config for trial in database.trials(subject, [configs[0].build])] == configs[:2]
+
+
 def test_a_query_reads_only_the_rows_that_it_asks_for(path, caplog):
     wide = workload((1, 9), name="wide", head_dim=128)
     for case, device in ((DECODE, CPU), (DECODE, GPU), (DENSE, CPU), (wide, CPU)):
