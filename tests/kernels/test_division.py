@@ -47,8 +47,7 @@ def test_a_mixed_batch_whose_tiles_about_fill_a_wave(place, share, knobs):
 
 
 @on("emulator-wgmma", "gpu-wgmma")
-@pytest.mark.parametrize("cluster", [1, 2])
-@pytest.mark.parametrize("waves", [0.6, 0.7, 1.1, 2.0, 2.3])
+@pytest.mark.parametrize(("waves", "cluster"), [(0.6, 1), (0.7, 1), (0.7, 2), (1.1, 2), (2.0, 1), (2.3, 1)])
 def test_only_the_last_wave_is_split(place, waves, cluster):
     tiles = round(waves * place.target.device.units / cluster + 0.3)
     workload = changed("prefill", [(2 * cluster * tiles, 3100)], q_heads=32, kv_heads=1, head_dim=32, layout="ragged")

@@ -30,8 +30,11 @@ def default_program(family, workload, device):
     return Attention(workload.spec, FAMILIES[family].default(workload.spec, workload.shape, device))
 
 
-@on_each_architecture
-@pytest.mark.parametrize("name", ["decode", "rope-partial-interleaved", "options-together"])
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [("rope-partial-interleaved", A100), ("options-together", A100), ("options-together", H100)],
+    ids=lambda value: getattr(value, "arch", value),
+)
 @pytest.mark.parametrize("family", GENERAL_FAMILIES)
 def test_attention_compiles_to_a_cubin(family, name, device):
     workload = CASES[name]

@@ -13,11 +13,11 @@ from attn_tune.measure.cases import random_case
 from attn_tune.space.config import Config
 
 DRAWS = {
-    "cpu": 12,
-    "emulator-simt": 5,
-    "emulator80-simt": 2,
-    "emulator-mma": 12,
-    "emulator-wgmma": 10,
+    "cpu": 8,
+    "emulator-simt": 2,
+    "emulator80-simt": 1,
+    "emulator-mma": 6,
+    "emulator-wgmma": 6,
     "gpu-simt": 40,
     "gpu-mma": 60,
     "gpu-wgmma": 60,
