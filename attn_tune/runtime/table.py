@@ -176,6 +176,10 @@ class Table:
         tiling = self._tiling(spec, config=result.config)
         if not tiling.suits(shape) and tiling.suits(result.shape):
             return False
+        # Another family's smaller tiles win by filling the device, which more rows do anyway.
+        is_smaller = tiling.tile_rows < self._tiling(spec, config=default).tile_rows
+        if result.config.family != default.family and is_smaller and shape.queries > result.shape.queries:
+            return False
         left_behind = result.config.family == default_there.family != default.family
         outgrown = likely_rows(spec, result.shape) <= tiling.tile_rows < likely_rows(spec, shape)
         return is_same_work or not (left_behind or outgrown)

@@ -118,6 +118,13 @@ def test_a_prompt_among_decodes_is_told_from_a_prompt_alone():
     assert Tuned(None).choose(mixed.spec, mixed.shape, hopper).config == default(mixed, hopper)
 
 
+def test_small_tiles_that_beat_another_family_serve_only_smaller_batches():
+    hopper = replace(GPU, arch="sm_90a", shared_bytes=227 * 1024, units=132)
+    fewer, tuned, more = (workload(*[(1, 2048)] * count, q_heads=71, kv_heads=1) for count in (4, 8, 16))
+    plant(tuned, FAMILIES["mma"].default(tuned.spec, tuned.shape, hopper), hopper)
+    assert [Tuned(None).choose(x.spec, x.shape, hopper).family for x in (fewer, more)] == ["mma", "wgmma"]
+
+
 def test_only_the_specs_most_like_a_call_are_read_and_an_export_agrees():
     plain, far = workload((4, 64)), workload((4, 9000), softcap=30.0, window=5000)
     plant(far, default(far, GPU, partitions=6), GPU)
