@@ -76,10 +76,11 @@ class Portfolio:
         having = (np.flatnonzero(numbers == build) for build in builds.values())
         lenders = np.stack([own[gaps[:, own].argmin(axis=1)] for own in having], axis=1)
         losses = GUESSED_LOSS * (1 + np.take_along_axis(gaps, lenders, axis=1))
+        present = frozenset(builds)
         measured = {
             (number, builds[stand_in.config.build]): (loss, stand_in)
             for number, row in enumerate(rows)
-            for loss, stand_in in self._stand_ins(row, frozenset(builds))
+            for loss, stand_in in self._stand_ins(row, present)
         }
         for place, (loss, _) in measured.items():
             losses[place] = loss + 1e-9

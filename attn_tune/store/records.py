@@ -71,8 +71,16 @@ class Winner:
 
     @property
     def result(self) -> Result:
-        problem, measured = (self.workload.name, self.workload.spec, self.workload.shape), (self.config, self.time_us)
-        return Result(*problem, *measured, self.fingerprint, "your database", default_us=self.default_us)
+        return Result(
+            self.workload.name,
+            self.workload.spec,
+            self.workload.shape,
+            self.config,
+            self.time_us,
+            self.fingerprint,
+            "your database",
+            default_us=self.default_us,
+        )
 
     def to_json(self) -> dict[str, Any]:
         where = {"device": self.device.name, "target": self.device.target, "workload": self.workload.name}

@@ -18,6 +18,8 @@ from attn_tune.store.records import OK, Trial
 from attn_tune.targets.compiling import fingerprint
 from attn_tune.tuner.candidates import Candidates
 
+HOPPER = replace(GPU, arch="sm_90a", shared_bytes=227 * 1024)
+H100 = replace(HOPPER, units=132)
 CASES = [workload((1, 16 << doublings), name=f"case {doublings}") for doublings in range(12)]
 SHAPES = [
     Shape(batch, batch * each + extra, keys)
@@ -81,14 +83,11 @@ def test_a_prefill_among_decodes_does_not_get_the_winner_of_short_queries():
 
 
 def test_the_winner_of_a_tiny_prefill_does_not_reach_work_that_wants_another_family():
-    hopper, heads = (
-        replace(GPU, arch="sm_90a", shared_bytes=227 * 1024),
-        {"q_heads": 32, "kv_heads": 8, "head_dim": 128},
-    )
+    heads = {"q_heads": 32, "kv_heads": 8, "head_dim": 128}
     tiny, large = workload((32, 32), **heads), workload(*[(64, 4096)] * 16, **heads)
-    assert default(tiny, hopper).family != default(large, hopper).family
-    plant(tiny, default(tiny, hopper), hopper)
-    assert Tuned(None).choose(large.spec, large.shape, hopper).config == default(large, hopper)
+    assert default(tiny, HOPPER).family != default(large, HOPPER).family
+    plant(tiny, default(tiny, HOPPER), HOPPER)
+    assert Tuned(None).choose(large.spec, large.shape, HOPPER).config == default(large, HOPPER)
 
 
 def test_a_default_that_won_leaves_nearby_shapes_to_their_own_default():
@@ -108,21 +107,17 @@ def test_only_a_clear_winner_speaks_for_other_shapes(default_us, carries):
 
 
 def test_a_prompt_among_decodes_is_told_from_a_prompt_alone():
-    hopper, heads = (
-        replace(GPU, arch="sm_90a", shared_bytes=227 * 1024, units=132),
-        {"q_heads": 32, "kv_heads": 8, "head_dim": 128},
-    )
+    heads = {"q_heads": 32, "kv_heads": 8, "head_dim": 128}
     alone, mixed = workload((363, 1100), **heads), workload((251, 1100), *[(1, 1100)] * 112, **heads)
-    plant(alone, default(alone, hopper), hopper)
-    assert default(alone, hopper).build != default(mixed, hopper).build
-    assert Tuned(None).choose(mixed.spec, mixed.shape, hopper).config == default(mixed, hopper)
+    plant(alone, default(alone, H100), H100)
+    assert default(alone, H100).build != default(mixed, H100).build
+    assert Tuned(None).choose(mixed.spec, mixed.shape, H100).config == default(mixed, H100)
 
 
 def test_small_tiles_that_beat_another_family_serve_only_smaller_batches():
-    hopper = replace(GPU, arch="sm_90a", shared_bytes=227 * 1024, units=132)
     fewer, tuned, more = (workload(*[(1, 2048)] * count, q_heads=71, kv_heads=1) for count in (4, 8, 16))
-    plant(tuned, FAMILIES["mma"].default(tuned.spec, tuned.shape, hopper), hopper)
-    assert [Tuned(None).choose(x.spec, x.shape, hopper).family for x in (fewer, more)] == ["mma", "wgmma"]
+    plant(tuned, FAMILIES["mma"].default(tuned.spec, tuned.shape, H100), H100)
+    assert [Tuned(None).choose(x.spec, x.shape, H100).family for x in (fewer, more)] == ["mma", "wgmma"]
 
 
 def test_only_the_specs_most_like_a_call_are_read_and_an_export_agrees():
@@ -136,13 +131,10 @@ def test_only_the_specs_most_like_a_call_are_read_and_an_export_agrees():
 
 
 def test_a_winner_does_not_reach_an_option_that_has_another_default():
-    hopper, heads = (
-        replace(GPU, arch="sm_90a", shared_bytes=227 * 1024),
-        {"q_heads": 32, "kv_heads": 8, "head_dim": 128},
-    )
+    heads = {"q_heads": 32, "kv_heads": 8, "head_dim": 128}
     plain, capped = (workload((8192, 8192), softcap=softcap, **heads) for softcap in (None, 30.0))
-    plant(plain, default(plain, hopper, partition_keys=99), hopper)
-    assert Tuned(None).choose(capped.spec, capped.shape, hopper).config == default(capped, hopper)
+    plant(plain, default(plain, HOPPER, partition_keys=99), HOPPER)
+    assert Tuned(None).choose(capped.spec, capped.shape, HOPPER).config == default(capped, HOPPER)
 
 
 def test_warmup_loads_the_kernels_of_other_lengths_too(monkeypatch):

@@ -10,8 +10,9 @@ from attn_tune.kernels.families import is_legal
 from attn_tune.store import results
 from attn_tune.store.results import Result, parse_results, results_document
 
-RESULT = Result("decode", DECODE.spec, DECODE.shape, default(DECODE, GPU), 2.5, "abc", "the shipped results")
-RESULT = replace(RESULT, default_us=3.0)
+RESULT = Result(
+    "decode", DECODE.spec, DECODE.shape, default(DECODE, GPU), 2.5, "abc", "the shipped results", default_us=3.0
+)
 DOCUMENT = json.loads(json.dumps(results_document(GPU, [RESULT])))
 
 
