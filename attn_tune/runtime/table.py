@@ -160,9 +160,9 @@ class Table:
         return bool(is_close) or result.config == self.default(result.spec, result.shape)
 
     def times(self, result: Result, builds: frozenset[Config]) -> dict[Config, float]:
-        """Of configs with those builds on a winner's workload: its search's trials, or else those of its final."""
+        """Of configs with those builds on a winner's workload. Its final was timed with more care than its search."""
         final = {self.default(result.spec, result.shape): result.default_us, result.config: result.time_us}
-        times = self.times_beside(result, builds) or final
+        times = self.times_beside(result, builds) | final
         return {config: time_us for config, time_us in times.items() if time_us and config.build in builds}
 
     def _carries_over(self, result: Result, there: Position, spec: Spec, shape: Shape, here: Position) -> bool:
