@@ -1,10 +1,11 @@
 """The public calls and the tuner on WebGPU and OpenCL."""
 
 import gc
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
-from runtime.examples import DECODE, cli, inputs, run, workload, workload_file
+from runtime.examples import DECODE, cli, inputs, python, run, workload, workload_file
 
 import attn_tune as at
 from attn_tune.kernels.families import default_config
@@ -52,3 +53,12 @@ def test_bench_gives_no_peer_its_tensors(tmp_path, monkeypatch):
     options = ["bench", "--target", "opencl", "--workloads", workload_file(tmp_path, workload((1, 9)))]
     assert "simt, default" in cli(*options).stdout
     assert "no peer runs" in cli(*options, "--peers", "tvm", status=2).stderr
+
+
+@pytest.mark.needs("webgpu")
+def test_triton_can_be_imported_after_webgpu_is_opened():
+    """PyTorch imports it late, and it has an LLVM of its own."""
+    if not find_spec("triton"):
+        pytest.skip("needs triton")
+    code = "from attn_tune.targets import open_target; open_target('webgpu'); import triton; print(triton.__name__)"
+    assert python(code).strip() == "triton"

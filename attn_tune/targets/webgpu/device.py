@@ -3,6 +3,7 @@
 import os
 import struct
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
@@ -18,6 +19,7 @@ from attn_tune.targets.webgpu import arch_of
 
 try:
     import wgpu
+    from wgpu.backends.wgpu_native.extras import set_instance_extras
 except ImportError:
     raise TargetUnavailableError(
         'the webgpu target needs wgpu; install the webgpu extra: pip install ".[webgpu]" in a checkout of attn-tune'
@@ -34,6 +36,9 @@ BINDING_TYPES = {BUFFER: "read-only-storage", WRITTEN_BUFFER: "storage"}
 def adapters() -> list[Any]:
     if "XDG_RUNTIME_DIR" not in os.environ:  # then Mesa, to order the devices, would complain that there is no display
         os.environ.setdefault("NODEVICE_SELECT", "1")
+    # Mesa's OpenGL makes its LLVM's symbols global, after which importing Triton, as PyTorch does, ends the process.
+    with suppress(RuntimeError):  # wgpu has started already
+        set_instance_extras(backends=["Primary"])
     found = [x for x in wgpu.gpu.enumerate_adapters_sync() if not x.info["backend_type"].startswith("OpenGL")]
     return sorted(found, key=lambda adapter: list(UNITS).index(adapter.info["adapter_type"]))
 
