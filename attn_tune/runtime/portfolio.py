@@ -124,7 +124,8 @@ class Portfolio:
             if row.is_winner and row.basis and row.basis.spec == spec:
                 return row.basis
             name = f"{row.shape.batch}x{round(row.shape.queries / row.shape.batch)}on{row.shape.kv_capacity}"
-            return Result(name, spec, row.shape, row.config, None, version, "the bundle")
+            lender = row.basis.name if row.basis else None
+            return Result(name, spec, row.shape, row.config, None, version, "the bundle", lender=lender)
 
         return list(map(result, self._rows))
 

@@ -187,7 +187,9 @@ class Table:
     def choice(self, result: Result, spec: Spec, shape: Shape) -> Choice:
         if result.time_us is None:
             reason = f"the row {result.name} of {result.origin}, which was not measured"
-            return Choice(result.config, "default", _explained(reason, spec, self.device))
+            reason += f" and has the winner of {result.lender}" if result.lender else ""
+            kind = "nearest" if result.lender else "default"
+            return Choice(result.config, kind, _explained(reason, spec, self.device))
         exact, current = _is_exact(result, spec, shape), result.fingerprint == self.fingerprint
         reason = "the portfolio's best kernel on" if result.stands_in else "the winner of"
         reason += f" {'' if exact else 'the nearest workload, '}{result.name}, from {result.origin}"

@@ -26,16 +26,18 @@ class Result:
     spec: Spec
     shape: Shape
     config: Config
-    time_us: float | None  # None: a default that was never measured
+    time_us: float | None  # None: a row of a table that was never measured
     fingerprint: str
     origin: str
     stands_in: bool = False  # for a winner whose kernel a portfolio has no room for
     default_us: float | None = None  # of the default config, beside which it was timed
+    lender: str | None = None  # of such a row: the workload whose winner it has in place of a default
 
     def to_json(self) -> dict[str, Any]:
         problem = {"name": self.name, "spec": self.spec.to_json(), "shape": self.shape._asdict()}
         measured = {"time_us": self.time_us and round(self.time_us, 3), "fingerprint": self.fingerprint}
         measured |= {"default_us": round(self.default_us, 3)} if self.default_us else {}
+        measured |= {"lender": self.lender} if self.lender else {}
         return problem | {"family": self.config.family, "knobs": self.config.knobs} | measured
 
 
@@ -82,8 +84,8 @@ def _result(entry: Any, origin: str) -> Result:
     config = config_from_json(entry["family"], entry["knobs"])
     times = {"time_us": entry["time_us"], "default_us": entry.get("default_us")}
     time_us, default_us = (None if x is None else finite(name, x, positive=True) for name, x in times.items())
-    spec, version = Spec(**entry["spec"]), entry["fingerprint"]
-    return Result(entry["name"], spec, shape, config, time_us, version, origin, default_us=default_us)
+    spec, version, lender = Spec(**entry["spec"]), entry["fingerprint"], entry.get("lender")
+    return Result(entry["name"], spec, shape, config, time_us, version, origin, default_us=default_us, lender=lender)
 
 
 @cache

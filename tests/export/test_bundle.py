@@ -61,9 +61,9 @@ def test_another_process_serves_every_length_with_no_database_and_no_compiler(bu
 
 def test_it_chooses_the_winners(bundle):
     calls = at.load(bundle)
-    exact, nearest = (calls.lookup(case, "cpu") for case in (DECODE, workload((60, 70), causal=True)))
+    exact, nearest = (calls.lookup(case, "cpu") for case in (DECODE, workload((60, 900), causal=True)))
     assert (exact.kind, exact.knobs["partition_keys"], exact.time_us) == ("exact", 11, 10.0)
-    assert (nearest.kind, nearest.knobs["partition_keys"]) == ("nearest", 22)
+    assert (nearest.kind, nearest.knobs["partition_keys"]) == ("nearest", 22) and "of prefill" in nearest.reason
 
 
 def test_it_appends_and_merges(bundle):

@@ -52,6 +52,19 @@ def test_the_kernels_that_are_missed_least_give_way_to_the_best_of_the_others():
     assert (choices[1].time_us, choices[0].time_us) == (10.1, 10.0) and "portfolio" in choices[1].reason
 
 
+def test_a_final_outranks_the_trials_before_it():
+    """The first case's winner had a slow trial, and then a clear lead in its final."""
+    winners = configs_for(CASES[0])[: len(CASES)]
+    with Database.writing(database_path()) as database:
+        for number, case in enumerate(CASES):
+            subject = database.subject(GPU, PEAKS, case, fingerprint("cuda"))
+            database.add_trial(subject, Trial(winners[1], OK, 10.1 if number else 15.0))
+            database.add_trial(subject, Trial(winners[number], OK, 10.0 if number else 16.0))
+    for case, winner in zip(CASES, winners, strict=True):
+        plant(case, winner, GPU)
+    assert chosen(CASES[0]).config == winners[0]
+
+
 @pytest.fixture
 def crowded():
     """Winners with no trials beside them, of the spec and of one like it, and more than a portfolio holds."""
@@ -71,7 +84,8 @@ def test_its_rows_alone_give_the_same_choices(crowded):
     source = Tuned(None)
     rows = Table(GPU, source.portfolio(crowded, GPU).results, "")
     for shape in SHAPES:
-        assert rows.choose(crowded, shape, compiled_only=True).config == source.choose(crowded, shape, GPU).config
+        found, expected = rows.choose(crowded, shape, compiled_only=True), source.choose(crowded, shape, GPU)
+        assert (found.config, found.kind) == (expected.config, expected.kind)
 
 
 def test_a_prefill_among_decodes_does_not_get_the_winner_of_short_queries():
