@@ -1,7 +1,6 @@
 """The places where kernels run in tests: a target, and a family on it."""
 
 import os
-import shutil
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from functools import cache
 import numpy as np
 import pytest
 import tvm_ffi
+from emulator.build import COMPILER
 from emulator.target import EmulatedGpu
 
 from attn_tune.kernels.families import FAMILIES
@@ -34,7 +34,7 @@ from attn_tune.targets.target import Target
 CASES = {case.name: case for case in edge_cases()}
 EMULATED = {"emulator": "sm_90a", "emulator80": "sm_80"}
 PORTABLE = {name: pytest.mark.needs(name.partition("_")[0]) for name in ("webgpu", "webgpu_plain", "opencl")}
-needs_gxx = pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
+needs_compiler = pytest.mark.skipif(not COMPILER, reason="the emulator needs a C++ compiler")
 _emulator = cache(EmulatedGpu)
 
 
@@ -55,7 +55,7 @@ def _as_a_gpu(where: str) -> Target:
 
 def named(name: str, *values: object, id: str | None = None):
     """A parameter for the `place` fixture, such as "cpu", "gpu" or "emulator-mma", with the marks that it needs."""
-    marks = {"cpu": (), "gpu": pytest.mark.gpu, **PORTABLE}.get(name.partition("-")[0], needs_gxx)
+    marks = {"cpu": (), "gpu": pytest.mark.gpu, **PORTABLE}.get(name.partition("-")[0], needs_compiler)
     return pytest.param(name, *values, marks=marks, id=id or name)
 
 

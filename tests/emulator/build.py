@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import os
 import re
+import shutil
 import subprocess
 from collections.abc import Sequence
 from functools import cache
@@ -14,7 +15,10 @@ from emulator.tensor_maps import TensorMap
 HERE = Path(__file__).parent
 MACHINE_FLAGS = ("-O2", "-fcf-protection=none", "-U_FORTIFY_SOURCE")
 CHECKS = "thread,signed-integer-overflow,integer-divide-by-zero,shift-exponent"  # machine.cpp has their hooks
-KERNEL_FLAGS = ("-O0", f"-fsanitize={CHECKS}", "--param=tsan-instrument-func-entry-exit=0")
+# Each with its flag against hooks on calls. Clang takes less than half the time over a kernel.
+COMPILERS = {"clang++-22": "-fno-sanitize-thread-func-entry-exit", "g++": "--param=tsan-instrument-func-entry-exit=0"}
+COMPILER = next(filter(shutil.which, COMPILERS), None)
+KERNEL_FLAGS = ("-O0", f"-fsanitize={CHECKS}", COMPILERS.get(COMPILER))
 ASSEMBLY = re.compile(r'asm volatile\("(\S+?)(?: (.*?))?;" :(.*)\);')
 SCALARS = {"int": ctypes.c_int32, "uint": ctypes.c_uint32, "int64_t": ctypes.c_int64, "float": ctypes.c_float}
 PARAMETER_TYPES = SCALARS | {"CUtensorMap": TensorMap}
@@ -43,17 +47,17 @@ def _library(sources: Sequence[str], flags: Sequence[str], *needs: Path) -> Path
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         code, linked = (library.with_suffix(f".{os.getpid()}{suffix}") for suffix in (".o", ".so"))
-        _gxx("-std=c++17", "-w", "-fPIC", "-pipe", *flags, "-I", HERE, "-c", "-xc++", "-", "-o", code, source=sources)
-        _gxx("-shared", code, *needs, "-o", linked)
+        _build("-std=c++17", "-w", "-fPIC", "-pipe", *flags, "-I", HERE, "-c", "-xc++", "-", "-o", code, source=sources)
+        _build("-shared", code, *needs, *["-nostdlib"] * bool(needs), "-o", linked)  # what it needs brings those
         code.unlink()
         linked.replace(library)
     return library
 
 
-def _gxx(*arguments: object, source: Sequence[str] = ()) -> None:
-    done = subprocess.run(["g++", *map(str, arguments)], input="\n".join(source), text=True, capture_output=True)
+def _build(*arguments: object, source: Sequence[str] = ()) -> None:
+    done = subprocess.run([COMPILER, *map(str, arguments)], input="\n".join(source), text=True, capture_output=True)
     if done.returncode:
-        raise RuntimeError(f"g++ failed; does cuda_shim.h lack an instruction?\n{done.stderr[:3000]}")
+        raise RuntimeError(f"{COMPILER} failed; does cuda_shim.h lack an instruction?\n{done.stderr[:3000]}")
 
 
 @cache

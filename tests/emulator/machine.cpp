@@ -221,6 +221,14 @@ extern "C" {
 UNDEFINED_HOOK(add_overflow) UNDEFINED_HOOK(sub_overflow) UNDEFINED_HOOK(mul_overflow) UNDEFINED_HOOK(negate_overflow)
 UNDEFINED_HOOK(divrem_overflow) UNDEFINED_HOOK(shift_out_of_bounds)
 ACCESS_HOOKS(1) ACCESS_HOOKS(2) ACCESS_HOOKS(4) ACCESS_HOOKS(8) ACCESS_HOOKS(16)
+void* __tsan_memcpy(void* target, const void* source, size_t size) {  // Clang's copy of a vector
+  check_access(target, size, size), check_access(source, size, size);
+  return memcpy(target, source, size);
+}
+void* __tsan_memset(void* target, int byte, size_t size) {
+  check_access(target, size, 1);
+  return memset(target, byte, size);
+}
 void __tsan_init() {}
 }
 

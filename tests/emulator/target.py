@@ -2,18 +2,21 @@
 
 import ctypes
 import itertools
+import os
 import random
 from collections.abc import Callable
+from unittest import mock
 
 import tvm_ffi
+from tvm.target import Target
 
 from attn_tune.kernels.dialects.cuda import CudaDialect
 from attn_tune.kernels.programs import Program
+from attn_tune.kernels.signatures.function import build_function
 from attn_tune.space.device import Device
 from attn_tune.targets.binary import Binary, load_object
-from attn_tune.targets.cuda.compiler import generate_module
 from attn_tune.targets.llvm.device import CpuTarget
-from attn_tune.targets.lowering import object_code
+from attn_tune.targets.lowering import build_module, object_code
 from emulator.build import Kernel, machine
 from emulator.tensor_maps import with_emulated_encoder
 
@@ -55,11 +58,18 @@ class EmulatedGpu(CpuTarget):
             self._loaded[program.key] = self._build(program)
         return self._loaded[program.key]
 
-    def _build(self, program: Program) -> tvm_ffi.Function:
+    def host_and_source(self, program: Program) -> tuple[tvm_ffi.Function, str]:
+        """The host code is not optimized, which would take longer than the tests run it."""
         symbol = f"emulated_{next(_serial_numbers)}"
-        module = generate_module(program, _HostMemoryDialect(self.device), symbol)
-        kernel = Kernel(module.imports[0].inspect_source("cuda"))
+        target = Target({"kind": "cuda", "arch": self.device.arch}, host={"kind": "llvm", "opt-level": 0})
+        with mock.patch.dict(os.environ, TVM_COMPILE_FORCE_FALLBACK="1"):
+            module = build_module(build_function(symbol, _HostMemoryDialect(self.device), program.emit), target)
         host = load_object(Binary(symbol, with_emulated_encoder(object_code(module)), b"", ""))[symbol]
+        return host, module.imports[0].inspect_source("cuda")
+
+    def _build(self, program: Program) -> tvm_ffi.Function:
+        host, source = self.host_and_source(program)
+        kernel = Kernel(source)
         ranges: list[int] = []
         # Host code that finds no kernel among its module's imports looks for a global function.
         tvm_ffi.register_global_func(kernel.name, self.launcher(kernel, ranges))

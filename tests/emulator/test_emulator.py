@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from places import needs_gxx
+from places import needs_compiler
 
 from emulator.build import Kernel
 from emulator.target import EmulatedGpu, KernelFault
 
-pytestmark = needs_gxx
+pytestmark = needs_compiler
 THREADS = 64
 COPY = """
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :  : "r"(own), "l"(source), "r"(size));

@@ -4,13 +4,13 @@ import ctypes
 
 import numpy as np
 import pytest
-from places import needs_gxx
+from places import needs_compiler
 
 from emulator.build import Kernel
 from emulator.target import EmulatedGpu, KernelFault
 from emulator.tensor_maps import SWIZZLE_128_BYTES, TensorMap, encode
 
-pytestmark = needs_gxx
+pytestmark = needs_compiler
 THREADS, ROWS, COLUMNS = 128, 64, 64
 MATRIX = np.random.default_rng(0).integers(-4, 5, (ROWS, COLUMNS)).astype(np.float16)
 STEPS = {

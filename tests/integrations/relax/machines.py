@@ -9,8 +9,7 @@ import pytest
 import tvm
 import tvm_ffi
 from emulator.build import Kernel
-from emulator.target import EmulatedGpu, _HostMemoryDialect
-from emulator.tensor_maps import with_emulated_encoder
+from emulator.target import EmulatedGpu
 from integrations.relax.browser import Browser
 from tvm import relax
 
@@ -20,9 +19,6 @@ from attn_tune.kernels.families import FAMILIES
 from attn_tune.problem.workload import Shape
 from attn_tune.runtime.sources import Pinned
 from attn_tune.runtime.table import Choice
-from attn_tune.targets.binary import Binary, load_object
-from attn_tune.targets.cuda.compiler import generate_module
-from attn_tune.targets.lowering import object_code
 
 EVERYWHERE = [0, 2**63]  # a function's own scratch is among no arguments
 needs_linker = pytest.mark.skipif(not shutil.which("g++"), reason="TVM links with g++")
@@ -32,9 +28,8 @@ launched = []  # the source of each emulated launch
 
 def _emulated(gpu, program):
     """Like EmulatedGpu.load_program, for a function with several kernels."""
-    symbol = f"emulated_relax_{next(_numbers)}"
-    module = generate_module(program, _HostMemoryDialect(gpu.device), symbol)
-    preamble, *kernels = re.split(r'(?=extern "C" __global__)', module.imports[0].inspect_source("cuda"))
+    host, sources = gpu.host_and_source(program)
+    preamble, *kernels = re.split(r'(?=extern "C" __global__)', sources)
     for source in kernels:
         if head := re.match(r".* (\w+)\(.*\) \{", source):
             launcher = cache(lambda source=source: gpu.launcher(Kernel(preamble + source), EVERYWHERE))
@@ -44,7 +39,7 @@ def _emulated(gpu, program):
                 launcher()(*arguments)
 
             tvm_ffi.register_global_func(head[1], launch)
-    return load_object(Binary(symbol, with_emulated_encoder(object_code(module)), b"", ""))[symbol]
+    return host
 
 
 class OneBuild(Pinned):
