@@ -64,7 +64,8 @@ class Call:
 
     def positions(self, sequence: int, tokens: np.ndarray) -> np.ndarray:
         """Where a sequence's queries sit among its keys: aligned to the last."""
-        return tokens + int(self.kv_lens[sequence]) - int(self.q_starts[sequence + 1] - self.q_starts[sequence])
+        q_len = int(self.q_starts[sequence + 1] - self.q_starts[sequence])
+        return tokens + (int(self.kv_lens[sequence]) - q_len)
 
     def cached(self, name: str, sequence: int, kv_head: int, keys: np.ndarray) -> np.ndarray:
         """The rows of `k` or `v` for some of a sequence's keys, as stored."""
@@ -74,7 +75,7 @@ class Call:
             return rows[self.kv_starts[sequence] + keys, kv_head]
         pages = array[:, kv_head] if self.options.get("kv_layout") == "HND" else array[:, :, kv_head]
         table = self.arrays["page_table"]
-        own = table[self.arrays["page_indptr"][sequence] :] if "page_indptr" in self.arrays else table[sequence]
+        own = table[int(self.arrays["page_indptr"][sequence]) :] if "page_indptr" in self.arrays else table[sequence]
         return pages[own[keys // pages.shape[1]], keys % pages.shape[1]]
 
     def cache_scale(self, name: str, sequence: int, kv_head: int) -> float:

@@ -105,8 +105,9 @@ def _lay_out_pages(
     page_size, kv_lens = workload.spec.page_size, workload.kv_lens
     counts = -(-kv_lens // page_size)
     offsets = indptr(counts)
-    columns = np.arange(offsets[-1]) - np.repeat(offsets[:-1], counts)
-    owners = np.where(columns < workload.shared_prefix // page_size, columns, np.arange(offsets[-1]))
+    listed = np.arange(int(offsets[-1]))
+    columns = listed - np.repeat(offsets[:-1], counts)
+    owners = np.where(columns < workload.shared_prefix // page_size, columns, listed)
     distinct, entries = np.unique(owners, return_inverse=True)
     pages = 1 + rng.permutation(len(distinct)).astype(np.int32)[entries]
     filled = np.full(len(distinct) + 1, page_size)

@@ -21,7 +21,8 @@ def _within(name: str, values: np.ndarray, least: int | np.ndarray, most: int | 
 
 
 def _lengths(name: str, offsets: np.ndarray, total: int, of: str) -> np.ndarray:
-    _within(name, offsets, np.maximum(np.r_[0, offsets[:-1]], 0), total, f"offsets rise, and end within {of}")
+    previous: np.ndarray = np.r_[0, offsets[:-1]]
+    _within(name, offsets, previous.clip(0), total, f"offsets rise, and end within {of}")
     return np.diff(offsets)
 
 
