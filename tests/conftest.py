@@ -19,6 +19,12 @@ def what_is_lacking(target: str) -> str | None:
     return None
 
 
+def pytest_configure(config):
+    """For xdist's workers, which have a core each: a thread that spins while it waits would take another's."""
+    if config.getoption("numprocesses", None):
+        os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1", TVM_THREAD_POOL_SPIN_COUNT="0")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := what_is_lacking("cuda")):
         pytest.skip(reason)

@@ -11,7 +11,20 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from runtime.examples import CPU, DECODE, DENSE, GPU, PEAKS, cli, default, plant, python, workload, workload_file
+from runtime.examples import (
+    CPU,
+    DECODE,
+    DENSE,
+    GPU,
+    PEAKS,
+    cli,
+    default,
+    plant,
+    python,
+    shrink_grid,
+    workload,
+    workload_file,
+)
 from tuner.small import write_space
 
 import attn_tune as at
@@ -70,7 +83,8 @@ def test_a_terminal_gets_a_wrapped_table(monkeypatch, capsys):
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="linking needs a C compiler")
-def test_a_name_stays_text(tmp_path):
+def test_a_name_stays_text(tmp_path, monkeypatch):
+    shrink_grid(monkeypatch)
     name = "../'); DROP TABLE trials; -- \"*/ $(touch x) {0} %s \x1b[2J\0\ud800"
     Path("odd.json").write_text(json.dumps([DECODE.to_json() | {"name": name}]))
     shown = name.encode("unicode_escape").decode()
