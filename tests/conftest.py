@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 
@@ -23,6 +24,12 @@ def pytest_configure(config):
     """For xdist's workers, which have a core each: a thread that spins while it waits would take another's."""
     if config.getoption("numprocesses", None):
         os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1", TVM_THREAD_POOL_SPIN_COUNT="0")
+
+
+def pytest_collection_finish():
+    """Generating kernels makes much garbage, and each full collection would go through PyTorch's and TVM's objects."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

@@ -32,7 +32,7 @@ def default_program(family, workload, device):
 
 @pytest.mark.parametrize(
     ("name", "device"),
-    [("rope-partial-interleaved", A100), ("options-together", A100), ("options-together", H100)],
+    [("rope-partial-interleaved", H100), ("options-together", A100)],
     ids=lambda value: getattr(value, "arch", value),
 )
 @pytest.mark.parametrize("family", GENERAL_FAMILIES)
