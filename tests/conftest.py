@@ -28,7 +28,6 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     """Generating kernels makes much garbage, and each full collection would go through PyTorch's and TVM's objects."""
-    gc.freeze()
     gc.set_threshold(50_000)
 
 

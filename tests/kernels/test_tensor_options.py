@@ -54,10 +54,9 @@ def test_cache_scales_as_arrays(place, shape):
     place.check(call)
 
 
-@pytest.mark.parametrize(("name", "option"), [("sinks", "sinks"), ("alibi", "alibi_slopes")])
-def test_head_values_in_the_type_of_q(place, name, option):
-    call = make_inputs(CASES[name])
-    place.check(call.with_arrays(**{option: call.arrays[option].astype(call.q.dtype)}))
+def test_head_values_in_the_type_of_q(place):
+    call = make_inputs(changed("sinks", alibi_slopes=True))
+    place.check(call.with_arrays(**{x: call.arrays[x].astype(call.q.dtype) for x in ("sinks", "alibi_slopes")}))
 
 
 def test_extreme_sinks(place):
