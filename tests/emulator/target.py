@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-import os
 import random
 from collections.abc import Callable
 from unittest import mock
@@ -12,11 +11,11 @@ from tvm.target import Target
 
 from attn_tune.kernels.dialects.cuda import CudaDialect
 from attn_tune.kernels.programs import Program
-from attn_tune.kernels.signatures.function import build_function
 from attn_tune.space.device import Device
 from attn_tune.targets.binary import Binary, load_object
+from attn_tune.targets.cuda.compiler import generate_module
 from attn_tune.targets.llvm.device import CpuTarget
-from attn_tune.targets.lowering import build_module, object_code
+from attn_tune.targets.lowering import object_code
 from emulator.build import Kernel, machine
 from emulator.tensor_maps import with_emulated_encoder
 
@@ -32,6 +31,11 @@ class KernelFault(AssertionError):
 
 class _HostMemoryDialect(CudaDialect):
     dlpack_device = 1
+
+
+def _with_unoptimized_host(device: dict[str, str], host: str) -> Target:
+    """Optimizing host code would take longer than the tests run it."""
+    return Target(device, host={"kind": host, "opt-level": 0})
 
 
 def _byte_range(tensor: tvm_ffi.Tensor) -> tuple[int, int]:
@@ -59,11 +63,9 @@ class EmulatedGpu(CpuTarget):
         return self._loaded[program.key]
 
     def host_and_source(self, program: Program) -> tuple[tvm_ffi.Function, str]:
-        """The host code is not optimized, which would take longer than the tests run it."""
         symbol = f"emulated_{next(_serial_numbers)}"
-        target = Target({"kind": "cuda", "arch": self.device.arch}, host={"kind": "llvm", "opt-level": 0})
-        with mock.patch.dict(os.environ, TVM_COMPILE_FORCE_FALLBACK="1"):
-            module = build_module(build_function(symbol, _HostMemoryDialect(self.device), program.emit), target)
+        with mock.patch("attn_tune.targets.cuda.compiler.Target", _with_unoptimized_host):
+            module = generate_module(program, _HostMemoryDialect(self.device), symbol)
         host = load_object(Binary(symbol, with_emulated_encoder(object_code(module)), b"", ""))[symbol]
         return host, module.imports[0].inspect_source("cuda")
 

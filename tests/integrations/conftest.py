@@ -4,8 +4,8 @@ from attn_tune.kernels.cpu.rules import CpuTiling
 from attn_tune.problem.workload import Shape
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def one_cpu_kernel_for_each_spec(monkeypatch):
-    """These tests are about what reaches a kernel. Those in tests/kernels try each size of tile."""
+    """For tests that go through the public calls, and so cannot pass a source such as `OneBuild`."""
     preferred = CpuTiling.preferred
     monkeypatch.setattr(CpuTiling, "preferred", lambda spec, _, device: preferred(spec, Shape(1, 1, 128, 1), device))

@@ -15,6 +15,7 @@ from runtime.examples import cli, shrink_grid, workload, workload_file
 
 import attn_tune as at
 
+pytestmark = pytest.mark.usefixtures("one_cpu_kernel_for_each_spec")
 torch = pytest.importorskip("torch")
 ROOT = Path(__file__).parents[2]
 Q_LENS, KV_LENS, PAGE_SIZE = (3, 1, 7), (40, 16, 7), 16

@@ -5,6 +5,7 @@ import pytest
 
 import attn_tune as at
 
+pytestmark = pytest.mark.usefixtures("one_cpu_kernel_for_each_spec")
 torch = pytest.importorskip("torch")
 ours = importlib.import_module("attn_tune.integrations.torch")
 theirs = torch.nn.functional.scaled_dot_product_attention

@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 import attn_tune as at
 
+pytestmark = pytest.mark.usefixtures("one_cpu_kernel_for_each_spec")
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 masks = importlib.import_module("attn_tune.integrations.transformers.masks")

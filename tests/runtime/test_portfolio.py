@@ -37,16 +37,22 @@ def chosen(of):
     return Tuned(None).choose(of.spec, of.shape, GPU)
 
 
-def test_the_kernels_that_are_missed_least_give_way_to_the_best_of_the_others():
-    winners, replaceable = configs_for(CASES[0])[: len(CASES)], (1, 2, 7, 11)
+def plant_searches(times_on):
+    """Gives each case a winner of its own. `times_on(number)` has a case's trials, by the numbers of the winners."""
+    winners = configs_for(CASES[0])[: len(CASES)]
     with Database.writing(database_path()) as database:
         for number, case in enumerate(CASES):
             subject = database.subject(GPU, PEAKS, case, fingerprint("cuda"))
-            for other, config in enumerate(winners):
-                time_us = 10.0 if other == number else 10.1 if number in replaceable and other == 5 else 15.0
-                database.add_trial(subject, Trial(config, OK, time_us))
+            for other, time_us in times_on(number).items():
+                database.add_trial(subject, Trial(winners[other], OK, time_us))
     for case, winner in zip(CASES, winners, strict=True):
         plant(case, winner, GPU)
+    return winners
+
+
+def test_the_kernels_that_are_missed_least_give_way_to_the_best_of_the_others():
+    slow, replaceable = dict.fromkeys(range(len(CASES)), 15.0), (1, 2, 7, 11)
+    winners = plant_searches(lambda number: slow | {5: 10.1 if number in replaceable else 15.0, number: 10.0})
     choices = list(map(chosen, CASES))
     assert [x.config for x in choices] == [winners[5 if n in replaceable else n] for n in range(len(CASES))]
     assert (choices[1].time_us, choices[0].time_us) == (10.1, 10.0) and "portfolio" in choices[1].reason
@@ -54,14 +60,7 @@ def test_the_kernels_that_are_missed_least_give_way_to_the_best_of_the_others():
 
 def test_a_final_outranks_the_trials_before_it():
     """The first case's winner had a slow trial, and then a clear lead in its final."""
-    winners = configs_for(CASES[0])[: len(CASES)]
-    with Database.writing(database_path()) as database:
-        for number, case in enumerate(CASES):
-            subject = database.subject(GPU, PEAKS, case, fingerprint("cuda"))
-            database.add_trial(subject, Trial(winners[1], OK, 10.1 if number else 15.0))
-            database.add_trial(subject, Trial(winners[number], OK, 10.0 if number else 16.0))
-    for case, winner in zip(CASES, winners, strict=True):
-        plant(case, winner, GPU)
+    winners = plant_searches(lambda number: {1: 10.1, number: 10.0} if number else {1: 15.0, 0: 16.0})
     assert chosen(CASES[0]).config == winners[0]
 
 

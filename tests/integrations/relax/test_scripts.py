@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from integrations.relax.machines import needs_linker
 
 ROOT = Path(__file__).parents[3]
-pytestmark = needs_linker
+pytestmark = [needs_linker, pytest.mark.usefixtures("one_cpu_kernel_for_each_spec")]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
