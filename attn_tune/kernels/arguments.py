@@ -76,6 +76,7 @@ def attention_arguments(spec: Spec) -> Arguments:
         "prefix_len": ("int32", bool(spec.prefix_part)),
         "least_q_len": ("int32", spec.batch_invariant),
         "most_q_len": ("int32", spec.batch_invariant),
+        "beside": ("int32", spec.batch_invariant),
         "units": ("int32", True),
         "blocks": ("int32", True),
         "partitions": ("int32", True),

@@ -49,6 +49,11 @@ def likely_rows(spec: Spec, shape: Shape) -> float:
     return mean_rows(spec, shape) if shape.queries % max(shape.batch, 1) == 0 else most_rows(spec, shape)
 
 
+def crowded_batch(spec: Spec, units: int) -> int:
+    """The least that has more tiles than the device has units, however large they are."""
+    return units // spec.kv_heads + 1
+
+
 def unevenness(spec: Spec, shape: Shape) -> float:
     """How many times longer than the mean the sequences that matter are. It is 1 if all seem alike."""
     return max(likely_rows(spec, shape) / mean_rows(spec, shape), 1)

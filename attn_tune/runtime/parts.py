@@ -10,11 +10,12 @@ from attn_tune.problem.workload import Shape, Workload
 
 # A batch-invariant call sorts sequences by their own number of queries. Each kind runs the default config of one
 # stated shape, whatever the batch is and whatever was tuned, and only the short kind is split into partitions.
+# Where a batch may hold both, the short kind's launch runs beside the other, on the multiprocessors that it leaves.
 SHORT_QUERIES = 16
 SHORT_SHAPE, LONG_SHAPE = Shape(16, 16, 4096, 1), Shape(1, 1024, 4096, 1024)
 SHORT = {"least_q_len": 0, "most_q_len": SHORT_QUERIES, "partitions": 1}
 PARTITION_BYTES, PARTITION_KEYS = 2**17, (256, 512)  # what one holds at least, within those counts of keys
-LONG = {"least_q_len": SHORT_QUERIES + 1, "most_q_len": INT32_MAX, "partitions": 0}
+LONG = {"least_q_len": SHORT_QUERIES + 1, "most_q_len": INT32_MAX, "partitions": 0, "beside": 0}
 
 
 class Prefix(NamedTuple):
@@ -37,11 +38,12 @@ def reads_prefixes_once(spec: Spec) -> bool:
 
 def parts_of(spec: Spec, shape: Shape, prefix: Prefix | None, same_q_lens: bool) -> list[Part]:
     if spec.batch_invariant:
-        longest = shape.queries // max(shape.batch, 1) if same_q_lens else shape.queries
+        is_short = (shape.queries // max(shape.batch, 1) if same_q_lens else shape.queries) <= SHORT_QUERIES
         keys = PARTITION_BYTES // ((spec.head_dim + spec.v_dim) * item_bytes(spec.kv_dtype))
-        short = Part(spec, SHORT_SHAPE, SHORT | {"partition_keys": sorted((keys, *PARTITION_KEYS))[1]})
+        scalars = {"partition_keys": sorted((keys, *PARTITION_KEYS))[1], "beside": int(not is_short)}
+        short = Part(spec, SHORT_SHAPE, SHORT | scalars)
         long = Part(spec, LONG_SHAPE, LONG)
-        return [short] if longest <= SHORT_QUERIES else [long] if same_q_lens else [long, short]
+        return [short] if is_short else [long] if same_q_lens else [long, short]
     if prefix is None or not reads_prefixes_once(spec):
         return [Part(spec, shape)]
     scalars, capacity = {"prefix_len": prefix.length or 0}, shape.kv_capacity

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from attn_tune.kernels.family import crowded_batch
 from attn_tune.problem.spec import Spec
 from attn_tune.problem.workload import Shape
 from attn_tune.runtime.parts import LONG_SHAPE, SHORT_SHAPE
@@ -25,7 +26,7 @@ QUERIES_EACH = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
 SMALL_TILES = (16, 32)  # it also has the queries that just fill these, and one more, which would need a second tile
 BATCHES, KEYS = (16, 1, 4, 256), (4096, 128, 512, 1024, 131072)
 FEW_ROWS = 64  # of a sequence, up to which the number of tiles decides the kernel
-PROMPTS = (384, 768)  # more lengths of a lone prompt
+PROMPTS = (384, 768, 1536)  # more lengths of a lone prompt
 DECODE_BATCHES, DECODE_KEYS = (16, 1, 2, 4, 8, 32, 64, 128, 256), (4096, 128, 256, 512, 1024, 2048, 16384, 131072)
 # And batches in which one sequence has so many queries, and the others one each.
 LONGEST, MIXED_BATCHES, MIXED_KEYS = (12, 48, 128, 256, 512, 2048), (3, 12, 96), (256, 1024, 2048, 16384)
@@ -143,7 +144,7 @@ def _grid(spec: Spec, units: int, whole: bool) -> Iterator[Shape]:
         yield from (SHORT_SHAPE, LONG_SHAPE)
         return
     queries = sorted({*QUERIES_EACH, *(max(rows // spec.group + more, 1) for rows in SMALL_TILES for more in (0, 1))})
-    crowded = [units // spec.kv_heads + 1]  # the first batch with more tiles than the device has units
+    crowded = [crowded_batch(spec, units)]
     if spec.decode:
         sizes = list(product([1], [*DECODE_BATCHES, *crowded], DECODE_KEYS))
     else:

@@ -68,6 +68,7 @@ inline void ptx_redux_sync_max_s32(int& most, int value, uint) { most = across_l
 inline void ptx_griddepcontrol_wait() {}
 inline void ptx_griddepcontrol_launch_dependents() {}
 inline void ptx_prefetch_global_L2(const void*) {}
+#define ptx_prefetch_global_L1 ptx_prefetch_global_L2
 
 void ptx_bar_sync(uint barrier, uint threads);
 void ptx_bar_arrive(uint barrier, uint threads);

@@ -104,6 +104,27 @@ def test_two_at_once(torch, upload, captured):
             checker.check(out.cpu().numpy())
 
 
+@pytest.mark.parametrize("prompt", [17, 6000], ids=["ends-first", "has-more-tiles-than-blocks"])
+def test_the_two_launches_of_a_batch_invariant_call_both_end_before_the_next_call(torch, upload, prompt):
+    given = upload(inputs(workload((1, 60_000), (prompt, prompt), batch_invariant=True)))
+
+    def chain(between):
+        outs = [given["q"]]
+        for _ in range(4):
+            outs.append(at.paged_attention(**given | {"q": outs[-1]}))
+            between()
+        return outs[1:]
+
+    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outs = chain(lambda: None)
+    for _ in range(10):
+        for out in outs:
+            out.fill_(float("nan"))
+        graph.replay()
+        assert all(map(torch.equal, outs, expected))
+
+
 def test_a_graph_follows_changed_lengths(torch, upload):
     call, graph = inputs(LONG), torch.cuda.CUDAGraph()
     given = upload(call)

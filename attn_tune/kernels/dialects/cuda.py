@@ -21,6 +21,7 @@ from attn_tune.kernels.emit import (
     kernel_scope,
     let,
     minimum,
+    negate,
     select,
     when,
 )
@@ -162,9 +163,23 @@ class CudaDialect(ScalarDialect):
                         with when(block < -(-PREFETCH_LINES // launch.threads)):
                             _prefetch(launch.prefetch, let("line", block * launch.threads + thread))
                     if overlaps:
-                        ptx("griddepcontrol.wait")
-                        ptx("griddepcontrol.launch_dependents")
+                        self._begin(launch.beside)
                     launch.body(Place(block, blocks, thread, launch.threads))
+                    self.await_previous(launch.beside)  # the next kernel waits only for this one
+
+    def _begin(self, beside: Expr) -> None:
+        """A kernel lets the next one start only once all before itself have ended, or all but the one it is beside."""
+        self.await_previous(negate(beside))
+        if beside is not False:
+            with when(beside):
+                ptx("fence.acq_rel.gpu")  # in place of the wait, so that L1 holds nothing from before those ended
+        ptx("griddepcontrol.launch_dependents")
+
+    def await_previous(self, wanted: Expr) -> None:
+        """Until the previous kernel of the stream has ended. Before sm_90 it always has."""
+        if self.device.capability >= 90 and wanted is not False:
+            with when(wanted):
+                ptx("griddepcontrol.wait")
 
     def elementwise_blocks(self, count: Expr, units: Expr) -> tuple[Expr, int]:
         return minimum(divide_up(count, ELEMENTWISE_THREADS), units * ELEMENTWISE_BLOCKS_PER_UNIT), ELEMENTWISE_THREADS

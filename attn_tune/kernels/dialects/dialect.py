@@ -31,6 +31,7 @@ class Launch:
     prefetch: Sequence[Table] = ()
     resident: int = 1  # blocks that must fit one unit together
     overlaps: bool = True  # may start while the previous kernel ends, where the device can
+    beside: Expr = False  # needs nothing that the previous kernel writes, until the body says so
     cluster: int = 1  # consecutive blocks that run together, and reach each other's shared memory
 
 

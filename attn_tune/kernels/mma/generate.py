@@ -62,7 +62,7 @@ def _attend(
     await_copies(ahead)
     sync_block()
     if tiling.spec.rotary_dim:
-        preparation.rotate_queries(place.thread, place.threads, seat.queries)
+        preparation.rotate_queries(Crew(place.thread, place.threads, tiling.most_rows), seat.queries)
         sync_block()
 
     warp, oldest = _Warp(seat, tile, dialect), Cell("oldest_slot", 0)

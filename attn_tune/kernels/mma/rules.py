@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from attn_tune.kernels.family import ceil_to, likely_rows, mean_rows, most_rows, power_of_two
+from attn_tune.kernels.family import ceil_to, crowded_batch, likely_rows, mean_rows, most_rows, power_of_two
 from attn_tune.kernels.gpu_rules import FEW_KEYS, LINE_BYTES, GpuTiling
 from attn_tune.problem.dtypes import item_bytes
 from attn_tune.problem.spec import ALIGNMENT_BYTES, Spec
@@ -82,7 +82,7 @@ class MmaTiling(GpuTiling):
         shallow = not streams and (brief or size == 4 or (wide and row_warps > 1))
         # A shorter pipeline lets a third block share a multiprocessor, which spares a short decode a wave.
         crowded = spec.decode and streams and size == 2 and key_warps == 4 and row_warps == dim_warps == 1
-        crowded = crowded and shape.batch * spec.kv_heads > device.units and shape.kv_capacity <= 4 * FEW_KEYS
+        crowded = crowded and shape.batch >= crowded_batch(spec, device.units) and shape.kv_capacity <= 4 * FEW_KEYS
         return {
             "warp_rows": warp_rows,
             "row_warps": row_warps,

@@ -94,6 +94,7 @@ class Access:
     fault: Memory | None = None  # where a CPU kernel notes an index outside its array
     tables: tuple[Table, ...] = ()  # the index arrays, which every block waits for
     served_q_lens: tuple[Expr, Expr] | None = None  # the least and the most; other sequences are another launch's
+    beside: Expr = False  # that launch may still run, and has the scratch until it ends
     prefix_lse: Memory | None = None  # with it, `out` already holds the result over other keys
     window: Expr = None
     sink_tokens: Expr = None

@@ -92,7 +92,7 @@ def block_launch(access: Access, tiling: GpuTiling, dialect: CudaDialect, attend
             sync_block()
             return mailbox.load(mailbox.base + 2)
 
-        tickets = Tickets(access.split, place, broadcast)
+        tickets = Tickets(access, dialect, place, broadcast)
         with schedule.tiles(tickets) as tile:
             rendezvous = Rendezvous(tile, dialect, place.thread, place.threads, tiling.most_rows)
             rendezvous.start()
@@ -111,4 +111,4 @@ def block_launch(access: Access, tiling: GpuTiling, dialect: CudaDialect, attend
                 sync_block()
         fill_padding(access, dialect, place, schedule.broken)
 
-    return Launch(blocks, tiling.block_threads, body, access.tables, tiling.resident)
+    return Launch(blocks, tiling.block_threads, body, access.tables, tiling.resident, beside=access.beside)

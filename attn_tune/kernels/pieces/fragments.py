@@ -6,8 +6,9 @@ lane has two rows of each 16, called halves, and a quarter of their keys.
 
 import operator
 from collections.abc import Callable
+from itertools import product
 
-from attn_tune.kernels.dialects.cuda import CudaDialect, lane_reduce
+from attn_tune.kernels.dialects.cuda import CudaDialect, lane_reduce, ptx
 from attn_tune.kernels.emit import (
     INFINITY,
     Cell,
@@ -19,6 +20,7 @@ from attn_tune.kernels.emit import (
     either,
     let,
     maximum,
+    minimum,
     negate,
     select,
     tree,
@@ -27,8 +29,10 @@ from attn_tune.kernels.emit import (
 from attn_tune.kernels.pieces.scores import ScoredRow, Scorer
 from attn_tune.kernels.pieces.softmax import base_of, outgrown, raise_top
 from attn_tune.kernels.pieces.tile import Tile
+from attn_tune.problem.dtypes import item_bytes
 
 ROW_LANES = 4  # lanes that hold one row
+SECTOR_BYTES = 32
 HUGE = 2.0**20  # past it, a product that is scaled inside the exponent's FMA strays from its rounded maximum
 Half = tuple[int, int]  # which 16 rows, and which 8 of them
 Change = Callable[[Expr, ScoredRow, int], Expr]  # of a score, given its row and its key's offset
@@ -54,6 +58,18 @@ class FragmentRows:
 
     def total(self, where: Half) -> Expr:
         return lane_reduce(operator.add, self._total[where], ROW_LANES)
+
+    def expect(self, first_key: Expr, keys: int) -> None:
+        """Asks the cache for these keys' part of the mask, whose loads would otherwise wait for memory in each step."""
+
+        mask = self._scorer.mask
+        if mask is None or mask.sees:
+            return
+        per_sector = SECTOR_BYTES // item_bytes(mask.values.dtype)
+        with when(all_of(first_key >= 0, self._scorer.meets_mask(first_key, keys))):
+            for row, further in product(self._rows.values(), range(0, keys + 1, ROW_LANES * per_sector)):
+                key = first_key + minimum(further + (self._lane & 3) * per_sector, keys - 1)
+                ptx("prefetch.global.L1", mask.values.address(self._scorer.nearest_mask_offset(row, key)))
 
     @staticmethod
     def _elements(scores: Local, where: Half) -> list[tuple[tuple[int, int, int], int]]:

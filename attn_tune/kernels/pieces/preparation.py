@@ -1,19 +1,26 @@
 """What happens to rows in shared memory before tensor cores read them: RoPE, and the widening of FP8."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from attn_tune.kernels.dialects.cuda import CudaDialect
 from attn_tune.kernels.dialects.dialect import Floats
-from attn_tune.kernels.emit import Expr, Local, divide, let, remainder, stride_loop
+from attn_tune.kernels.emit import Expr, Local, divide, let, loop, remainder, stride_loop
 from attn_tune.kernels.memory import Memory
 from attn_tune.kernels.pieces.copies import CHUNK_BYTES, LINE_CHUNKS, SharedRows
-from attn_tune.kernels.pieces.rope import TileRows
+from attn_tune.kernels.pieces.rope import Phase, Rotator, TileRows
 from attn_tune.kernels.pieces.tile import Tile
 from attn_tune.problem.dtypes import item_bytes
 
-RUN = 8  # columns that a thread reads together
+RUN = 8  # columns that a thread widens together
+PAIRS, ROWS_TOGETHER = 4, 4  # that it rotates together
+START_ROWS = 1.5  # take as long as a thread's first phase
+MOST_CHAINED = 16  # phases that follow from one. Each adds an error of about 2^-22
+
+Phases = Callable[[Expr, int], Iterator[Phase]]  # of so many rows from one on
 
 
 @dataclass(frozen=True)
@@ -22,15 +29,48 @@ class Crew:
 
     thread: Expr
     threads: int
-    rows: Expr
-    first_row: Expr = 0
+    rows: int
+    first_row: Expr = 0  # a multiple of `rows`
 
     @contextmanager
-    def items(self, rows: Expr, parts: int) -> Iterator[tuple[Expr, Expr]]:
-        """A loop over this thread's parts of the first rows. Where it can, a thread keeps to one part."""
+    def items(self, rows: int, parts: int, apart: int = 1) -> Iterator[tuple[Expr, Expr]]:
+        """A loop over this thread's parts of so many rows, from the first. Where it can, a thread keeps to one part."""
         with stride_loop("item", self.thread, rows * parts, self.threads) as item:
             part = remainder(item if self.threads % parts else self.thread, parts)
-            yield let("row", self.first_row + divide(item, parts)), let("part", part)
+            yield let("row", self.first_row + divide(item, parts) * apart), let("part", part)
+
+    def run_rows(self, parts: int) -> int:
+        """How many consecutive rows a thread should take, so that the crew ends soonest."""
+        runs = (run for run in range(1, MOST_CHAINED + 1) if self.rows % run == 0)
+        return min(runs, key=lambda run: -(-self.rows // run * parts // self.threads) * (START_ROWS + run))
+
+
+def _exact(rotator: Rotator, position: Callable[[Expr], Expr], alike: int, _: Expr, pair: Expr) -> Phases:
+    """Each run of `alike` rows has one position."""
+
+    def phases(row: Expr, count: int) -> Iterator[Phase]:
+        each = math.gcd(alike, count)
+        for further in range(0, count, each):
+            yield from [rotator.phase(pair, PAIRS, position(row + further))] * each
+
+    return phases
+
+
+def _chained(rotator: Rotator, position: Callable[[Expr], Expr], first_row: Expr, pair: Expr) -> Phases:
+    """At rising positions each phase follows from the last, in a third of the instructions."""
+    step, held = rotator.step(pair, PAIRS), Local("phase", (2, PAIRS))
+
+    def hold(phase: tuple[Floats, Floats]) -> None:
+        for index, value in enumerate(phase[0] + phase[1]):
+            held[divmod(index, PAIRS)] = value
+
+    def phases(_: Expr, count: int) -> Iterator[Phase]:
+        for _ in range(count):
+            yield Phase(held.row(0), held.row(1))
+            hold(step.turn(held.row(0), held.row(1)))
+
+    hold(rotator.phase(pair, PAIRS, position(first_row)))
+    return phases
 
 
 class Preparation:
@@ -39,14 +79,21 @@ class Preparation:
     def __init__(self, tile: Tile, dialect: CudaDialect, shared: Memory) -> None:
         self._tile, self._dialect, self._shared, self._reader = tile, dialect, shared, TileRows(tile, dialect)
 
-    def rotate_queries(self, thread: Expr, threads: int, rows: SharedRows) -> None:
-        crew = Crew(thread, threads, self._tile.rows)
-        self._rotate(crew, rows, rows, lambda row: self._reader.query_position(self._tile.row(row)))
+    def rotate_queries(self, crew: Crew, rows: SharedRows) -> None:
+        def position(row: Expr) -> Expr:
+            return self._reader.query_position(self._tile.row(row))
+
+        assert self._reader.rotator is not None
+        self._rotate(crew, rows, rows, partial(_exact, self._reader.rotator, position, self._tile.access.spec.group))
 
     def keys(self, crew: Crew, source: SharedRows, target: SharedRows, first_key: Expr, columns: int) -> None:
-        if rotated := self._tile.access.spec.rotary_dim:
-            self._rotate(crew, source, target, lambda row: self._reader.key_position(first_key + row))
-        self._widen(crew, source, target, rotated, columns)
+        def position(row: Expr) -> Expr:
+            return self._reader.key_position(first_key + row)
+
+        if rotator := self._reader.rotator:
+            exact, chained = partial(_exact, rotator, position, 1), partial(_chained, rotator, position)
+            self._rotate(crew, source, target, exact if target.dtype == "float32" else chained)
+        self._widen(crew, source, target, self._tile.access.spec.rotary_dim, columns)
 
     def values(self, crew: Crew, source: SharedRows, target: SharedRows) -> None:
         self._widen(crew, source, target, 0, self._tile.access.spec.v_dim)
@@ -59,7 +106,7 @@ class Preparation:
         with crew.items(period, parts) as (row, part):
             column, narrow = first_column + part * RUN, Local("narrow", (len(further), RUN // 4), "uint32")
             start = let("source", source.byte(row, column) >> 2)
-            targets = [let("target", x >> 2) for x in _pieces(target, row, column)]
+            targets = [let("target", x >> 2) for x in _pieces(target, row, column, RUN)]
             for i, rows in enumerate(further):  # all before any store, which the compiler would not let them pass
                 narrow[i, 0] = words.load(start + rows * source.row_step // 4, RUN // 4, aligned=True)
             for i, rows in enumerate(further):
@@ -67,33 +114,44 @@ class Preparation:
                 for number, start in enumerate(targets):
                     self._dialect.store_words(words, start + rows * target.row_step // 4, wide[4 * number :][:4])
 
-    def _rotate(self, crew: Crew, source: SharedRows, target: SharedRows, position: Callable[[Expr], Expr]) -> None:
-        dialect, rotator = self._dialect, self._reader.rotator
-        assert rotator is not None
-        parts = rotator.rotary_dim // (2 * RUN)
-        with crew.items(crew.rows, parts) as (row, part):
-            runs = (2 * part, 2 * part + 1) if rotator.interleaved else (part, part + parts)
-            first, second = (self._load(source, row, run * RUN) for run in runs)
-            if rotator.interleaved:
-                values = dialect.zip(*rotator.turn(*dialect.unzip(first + second), part * RUN, RUN, position(row)))
-                halves = values[:RUN], values[RUN:]
-            else:
-                halves = rotator.turn(first, second, part * RUN, RUN, position(row))
-            for run, half in zip(runs, halves, strict=True):
-                self._store(target, row, run * RUN, half)
+    def _rotate(
+        self, crew: Crew, source: SharedRows, target: SharedRows, start: Callable[[Expr, Expr], Phases]
+    ) -> None:
+        """`start` is given a thread's first row and its first pair."""
+        dialect, spec = self._dialect, self._tile.access.spec
+        parts = spec.rotary_dim // (2 * PAIRS)
+        run = crew.run_rows(parts)
+        together = math.gcd(run, ROWS_TOGETHER)
+        with crew.items(crew.rows // run, parts, run) as (first_row, part):
+            pair = let("pair", part * PAIRS)
+            columns = [2 * pair] if spec.rope_interleaved else [pair, pair + spec.rotary_dim // 2]
+            phases = start(first_row, pair)
+            with loop("turn", run // together, unroll=1) as turn:
+                row, count = let("row", first_row + turn * together), 2 * PAIRS // len(columns)
+                reads, writes = (
+                    [let("byte", x) for column in columns for x in _pieces(rows, row, column, count)]
+                    for rows in (source, target)
+                )
+                loaded = [self._load(source, reads, further) for further in range(together)]  # before any store
+                for further, (phase, values) in enumerate(zip(phases(row, together), loaded, strict=True)):
+                    if spec.rope_interleaved:
+                        turned = dialect.zip(*phase.turn(*dialect.unzip(values)))
+                    else:
+                        turned = [x for half in phase.turn(values[:PAIRS], values[PAIRS:]) for x in half]
+                    self._store(target, writes, further, turned)
 
-    def _load(self, rows: SharedRows, row: Expr, column: Expr) -> Floats:
-        memory, starts, size = self._shared.viewed_as(rows.dtype), _pieces(rows, row, column), item_bytes(rows.dtype)
-        loads = (self._dialect.load_floats(memory, divide(x, size), RUN // len(starts), aligned=True) for x in starts)
-        return [value for values in loads for value in values]
+    def _load(self, rows: SharedRows, starts: list[Expr], further: int) -> Floats:
+        memory, size, each = self._shared.viewed_as(rows.dtype), item_bytes(rows.dtype), 2 * PAIRS // len(starts)
+        offsets = (divide(rows.below(start, further), size) for start in starts)
+        return [x for offset in offsets for x in self._dialect.load_floats(memory, offset, each, aligned=True)]
 
-    def _store(self, rows: SharedRows, row: Expr, column: Expr, values: Floats) -> None:
-        memory, starts, size = self._shared.viewed_as(rows.dtype), _pieces(rows, row, column), item_bytes(rows.dtype)
-        each = RUN // len(starts)
+    def _store(self, rows: SharedRows, starts: list[Expr], further: int, values: Floats) -> None:
+        memory, size, each = self._shared.viewed_as(rows.dtype), item_bytes(rows.dtype), len(values) // len(starts)
         for number, start in enumerate(starts):
-            self._dialect.store_floats(memory, divide(start, size), values[number * each :][:each], aligned=True)
+            offset = divide(rows.below(start, further), size)
+            self._dialect.store_floats(memory, offset, values[number * each :][:each], aligned=True)
 
 
-def _pieces(rows: SharedRows, row: Expr, column: Expr) -> list[Expr]:
-    """Where the parts of a run start, in bytes. Each lies in one chunk."""
-    return [rows.byte(row, column + first) for first in range(0, RUN, CHUNK_BYTES // item_bytes(rows.dtype))]
+def _pieces(rows: SharedRows, row: Expr, column: Expr, count: int) -> list[Expr]:
+    """Where the parts of `count` columns start, in bytes. Each lies in one chunk."""
+    return [rows.byte(row, column + first) for first in range(0, count, CHUNK_BYTES // item_bytes(rows.dtype))]

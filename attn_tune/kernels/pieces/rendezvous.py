@@ -24,6 +24,7 @@ from attn_tune.kernels.emit import (
     loop,
     maximum,
     minimum,
+    negate,
     remainder,
     repeat_while,
     select,
@@ -64,6 +65,7 @@ class Rendezvous:
         self._speaks = all_of(tile.partition.count > 1, thread <= 0)
         self._seen, self._at_finish = Cell("seen", 0, "uint32"), Cell("at_finish", 0, "uint32")
         self._takes = Cell("takes", 0)
+        self._speaks_early = all_of(self._speaks, negate(tile.access.beside))  # else the scratch is still in use
 
     def _add(self, amount: Expr) -> Expr:
         """If ptxas saw that the address is the same in all lanes, it would share out the answer, and wait for it."""
@@ -73,24 +75,32 @@ class Rendezvous:
 
     def start(self) -> None:
         if self._split:
-            with when(self._speaks):
+            with when(self._speaks_early):
                 self._add(1 << STARTED)
 
     def glance(self) -> None:
         """Looks whether the others have started, which spares `finish` the wait if they have."""
         if self._split:
-            with when(self._speaks):
-                peek(self._split.counters, self._tile.partition.first_slot, [self._seen.value])
+            with when(self._speaks_early):
+                self._look()
+
+    def _look(self) -> None:
+        assert self._split is not None
+        peek(self._split.counters, self._tile.partition.first_slot, [self._seen.value])
 
     def finish(self, most_alone: Expr) -> None:
         """Before the partition is stored. A merge of so many sums is left to the last to finish."""
         if not self._split:
             return
         tile, count, seen = self._tile, self._tile.partition.count, self._seen
+        if tile.access.beside is not False:
+            self._dialect.await_previous(all_of(tile.access.beside, count > 1))
+            with when(all_of(self._speaks, tile.access.beside)):
+                self._add(1 << STARTED)
         with when(self._speaks):
             with when(count * tile.rows * tile.access.spec.v_dim > most_alone):
                 with when(_field(seen.value, STARTED) < count):
-                    self.glance()
+                    self._look()
                 left = maximum(count - cast(seen.value >> TAKEN, "int32"), 1)
                 fair = quotient(left - 1, count - _field(seen.value, FINISHED)) + 1
                 self._takes.value = select(_field(seen.value, STARTED) == count, fair, 0)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from attn_tune.kernels.dialects.dialect import Dialect, Floats
 from attn_tune.kernels.emit import Expr, divide, let, select
@@ -13,6 +14,20 @@ Loader = Callable[[Expr, int], Floats]  # (first column, count) of one row
 Position = Callable[[Expr], Expr]  # of a pair
 
 
+class Phase(NamedTuple):
+    """The angles of consecutive pairs."""
+
+    cos: Floats
+    sin: Floats
+
+    def turn(self, first: Floats, second: Floats) -> tuple[Floats, Floats]:
+        parts = list(zip(first, second, self.cos, self.sin, strict=True))
+        return (
+            [let("turned", x * cos - y * sin) for x, y, cos, sin in parts],
+            [let("turned", x * sin + y * cos) for x, y, cos, sin in parts],
+        )
+
+
 @dataclass(frozen=True)
 class Rotator:
     dialect: Dialect
@@ -21,13 +36,14 @@ class Rotator:
     rotary_dim: int
     interleaved: bool
 
-    def turn(self, first: Floats, second: Floats, pair: Expr, count: int, position: Expr) -> tuple[Floats, Floats]:
-        """Rotates `count` pairs from `pair` on, which is a multiple of `count`."""
-        parts = list(zip(first, second, *self.dialect.cos_sin(self.turns, pair, count, position), strict=True))
-        return (
-            [let("turned", (x * cos - y * sin) * self.factor) for x, y, cos, sin in parts],
-            [let("turned", (x * sin + y * cos) * self.factor) for x, y, cos, sin in parts],
-        )
+    def phase(self, pair: Expr, count: int, position: Expr) -> Phase:
+        """Of `count` pairs from `pair` on, which is a multiple of `count`. It includes the factor."""
+        both = self.dialect.cos_sin(self.turns, pair, count, position)
+        return Phase(*([let("phase", x * self.factor) for x in values] for values in both))
+
+    def step(self, pair: Expr, count: int) -> Phase:
+        """What turns their phase into that of the next position."""
+        return Phase(*self.dialect.cos_sin(self.turns, pair, count, 1))
 
     def columns(self, load: Loader, column: Expr, count: int, position: Position, same_position: int = 0) -> Floats:
         """`count` columns of a row after rotation, from `column` on, which is a multiple of `count`.
@@ -43,13 +59,13 @@ class Rotator:
         rotates, pairs = column < self.rotary_dim, self.rotary_dim // 2
         if self.interleaved and count > 1:
             plain, pair = load(column, count), select(rotates, divide(column, 2), 0)
-            turned = self.dialect.zip(*self.turn(*self.dialect.unzip(plain), pair, count // 2, position(pair)))
+            turned = self.dialect.zip(*self.phase(pair, count // 2, position(pair)).turn(*self.dialect.unzip(plain)))
         else:
             is_second = (column & 1) == 1 if self.interleaved else column >= pairs
             gap = select(rotates, 1 if self.interleaved else pairs, 0)
             start = let("start", column - select(is_second, gap, 0))
             plain, pair = load(start, count), select(rotates, divide(start, 2 if self.interleaved else 1), 0)
-            both = self.turn(plain, load(start + gap, count), pair, count, position(pair))
+            both = self.phase(pair, count, position(pair)).turn(plain, load(start + gap, count))
             turned = [select(is_second, second, first) for first, second in zip(*both, strict=True)]
         return [let("rotated", select(rotates, new, old)) for new, old in zip(turned, plain, strict=True)]
 

@@ -41,6 +41,7 @@ class ScoredRow:
 class Scorer:
     def __init__(self, tile: Tile, dialect: Dialect) -> None:
         self._tile, self._access, self._dialect = tile, tile.access, dialect
+        self.mask = tile.access.mask
         scale = tile.access.scale * tile.access.k_scale.at(tile.sequence, tile.kv_head)
         self._factor = let("factor", scale * LOG2_E if tile.access.softcap is None else scale / tile.access.softcap)
 
@@ -119,17 +120,29 @@ class Scorer:
 
     def masked_anywhere(self, score: Expr, row: ScoredRow, key: Expr) -> Expr:
         """By the mask alone, given `meets_mask`. With no branch, the loads of many scores are in flight at once."""
-        nearest = let("nearest", clamp(key, self._first_masked_key(), self._tile.keys.length - 1))
+        nearest = self._nearest_covered(key)
         return select(self._is_covered(key), let("masked", self._under_mask(score, row, nearest)), score)
+
+    def _nearest_covered(self, key: Expr) -> Expr:
+        return let("nearest", clamp(key, self._first_masked_key(), self._tile.keys.length - 1))
+
+    def nearest_mask_offset(self, row: ScoredRow, key: Expr) -> Expr:
+        """Given `meets_mask`."""
+        return self._mask_offset(row, self._nearest_covered(key))
+
+    def _mask_offset(self, row: ScoredRow, key: Expr) -> Expr:
+        tile, mask = self._tile, self._access.mask
+        assert mask is not None
+        dense = tile.sequence, row.row.head, row.row.token, tile.keys.start + key
+        index = dense if mask.lens is None else (row.row.index[0], key - self._first_masked_key())
+        return let("mask_offset", mask.values.offset(*index))
 
     def _under_mask(self, score: Expr, row: ScoredRow, key: Expr, further: int = 0, count: int = 1) -> Expr:
         tile, mask, first = self._tile, self._access.mask, self._first_masked_key()
         assert mask is not None
         if mask.sees:
             return select(mask.sees(tile.sequence, row.row.position - first, key - first), score, -INFINITY)
-        dense = tile.sequence, row.row.head, row.row.token, tile.keys.start + key
-        index = dense if mask.lens is None else (row.row.index[0], key - first)
-        offset = let("mask_offset", mask.values.offset(*index)) + further
+        offset = self._mask_offset(row, key) + further
         if mask.values.dtype == "bool":
             return select(mask.values.load(offset, count) != 0, score, -INFINITY)
         (value,) = self._dialect.load_floats(mask.values, offset, count)

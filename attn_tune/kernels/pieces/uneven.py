@@ -56,8 +56,8 @@ class Uneven:
         self._access, self._dialect, self._tile_rows, self._division = access, dialect, tile_rows, division
         self._lane, self._blocks = lane, blocks
         self._cursor = _Cursor(select(survey.broken, LIGHT + 1, LIGHT))
-        # A CPU keeps the batch's order, which its second pass repeats.
         many = any_of(survey.tiles > blocks, division.overflows)
+        # A CPU keeps the batch's order, which its second pass repeats.
         self._sorts = not (access.spec.decode or dialect.is_host) and let(
             "sorts", all_of(many, negate(any_of(division.even, division.striped, survey.broken)))
         )

@@ -113,6 +113,7 @@ def _access(spec: Spec, given: Unpacked, queries: Queries, split: Split) -> Acce
         split,
         tables=tuple(given.table(name) for name in LENGTH_ARRAYS if name in memories),
         served_q_lens=(scalars["least_q_len"], scalars["most_q_len"]) if spec.batch_invariant else None,
+        beside=spec.batch_invariant and scalars["beside"] != 0,
         window=window,
         sink_tokens=sink_tokens,
         softcap=scalars.get("softcap"),

@@ -104,18 +104,17 @@ def _of_route(chosen: Expr, values: list[int]) -> Expr:
 
 def _nearest(routes: Sequence[Route], access: Access, keys_each: Expr) -> Expr:
     """Doublings add up as ratios multiply. Queries that the batch does not divide may be a prefill among decodes."""
-    queries, group, batch = access.queries, access.spec.group, maximum(access.queries.batch, 1)
+    queries, spec, batch = access.queries, access.spec, maximum(access.queries.batch, 1)
     each = select(remainder(queries.tokens, batch) == 0, divide(queries.tokens, batch), queries.tokens - batch + 1)
 
     def position(rows: Expr, *others: Expr) -> list[Expr]:
         return [let("size", maximum(cast(x, "float32"), 1.0)) for x in (minimum(rows, LONG_ROWS), *others)]
 
     mean = maximum(cast(queries.tokens, "float32") / cast(batch, "float32"), 1.0)
-    here = position(each * group, queries.tokens, keys_each, cast(each, "float32") / mean)
+    here = position(each * spec.group, queries.tokens, keys_each, cast(each, "float32") / mean)
     chosen, least = Cell("chosen", 0), Cell("least", INFINITY)
     both_kinds = len({route.decode for route in routes}) > 1
     for number, (decode, shape, _) in enumerate(routes):
-        spec = access.spec
         there = position(likely_rows(spec, shape), shape.queries, shape.kv_capacity, unevenness(spec, shape))
         rows, *others = (let("ratio", maximum(x / y, y / x)) for x, y in zip(here, there, strict=True))
         distance = let("distance", math.prod([rows] * ROWS_WEIGHT + others))

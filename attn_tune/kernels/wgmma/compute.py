@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, ptx, sync_threads
+from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, fence_for_async_readers, ptx, sync_threads
 from attn_tune.kernels.emit import (
     Cell,
     Expr,
@@ -24,23 +24,25 @@ from attn_tune.kernels.emit import (
     when,
 )
 from attn_tune.kernels.gpu_rules import LINE_BYTES
-from attn_tune.kernels.pieces.copies import CHUNK_BYTES
+from attn_tune.kernels.pieces.copies import CHUNK_BYTES, SharedRows
 from attn_tune.kernels.pieces.fragment_output import store_fragment_row
 from attn_tune.kernels.pieces.fragments import FragmentRows, Half
 from attn_tune.kernels.pieces.output import poisoned
+from attn_tune.kernels.pieces.preparation import Crew, Preparation
 from attn_tune.kernels.pieces.rendezvous import Rendezvous
 from attn_tune.kernels.pieces.tile import Tile
 from attn_tune.kernels.wgmma.orders import Order, Orders
 from attn_tune.kernels.wgmma.products import Products, finish, pin
-from attn_tune.kernels.wgmma.rings import MERGE_BARRIER, TURN_BARRIERS, Cursor, Rings
-from attn_tune.kernels.wgmma.rules import (
+from attn_tune.kernels.wgmma.rings import MERGE_BARRIER, QUERY_BARRIERS, TURN_BARRIERS, Cursor, Rings
+from attn_tune.kernels.wgmma.rules import WgmmaTiling
+from attn_tune.kernels.wgmma.sizes import (
     EXPONENT_TURNS,
     GROUP_ROWS,
     GROUP_THREADS,
     PANEL,
     TENSOR_TURNS,
     TRAY_BYTES,
-    WgmmaTiling,
+    WARP_ROWS,
 )
 
 HALVES: list[Half] = [(0, 0), (0, 1)]
@@ -129,16 +131,31 @@ class Scoring(Warpgroup):
             self._k.release(self._lane)
         self._q.signal_if(all_of(is_last, self._lane == 0))
 
+    def _rotate_queries(self, tile: Tile) -> None:
+        """Each warp its own rows, while the loading warps are busy with the first keys."""
+        rows = SharedRows(
+            let("slot", self._q.offset), LINE_BYTES, tile.access.spec.dtype, self._tiling.tile_rows * LINE_BYTES
+        )
+        with when(self._first_row < tile.rows):
+            crew = Crew(self._lane, WARP, WARP_ROWS, self._first_row)
+            Preparation(tile, self._dialect, self._rings.q.shared).rotate_queries(crew, rows)
+            fence_for_async_readers()
+        sync_threads(QUERY_BARRIERS + self._group, GROUP_THREADS)
+
     def _sum_tile(self, order: Order, products: Products, under_way: Callable[[], None]) -> list[Expr]:
         tiling, tile = self._tiling, order.own
         rows = FragmentRows(tile, self._dialect, self._lane, self._first_row, 16, 16)
         steps, first, end = tile.steps(tiling.keys)
+        rows.expect(steps.first_key(end - 1), tiling.keys)
         self._q.wait()
         self._q.signal_if(all_of(first == end, self._lane == 0))
         with when(first < end):
+            if tiling.spec.rotary_dim:
+                self._rotate_queries(tile)
             products.hold_queries(self._q.address, self._first_row, self._lane)
             self._k.wait()
             self._start_scores(products)
+            rows.expect(steps.first_key(end - 2), tiling.keys)
             self._finish_scores(products, 0, end - first == 1)
             rows.weigh(products.scores, steps.first_key(end - 1), lambda *_: None)
             self._pass_weights(products, [1.0, 1.0])
@@ -173,6 +190,7 @@ class Scoring(Warpgroup):
             self._finish_sums(products)
             self._start_scores(products)
         self._end_turn(TENSOR_TURNS)
+        rows.expect(first_key - self._tiling.keys, self._tiling.keys)
         self._finish_scores(products, overlap, is_last)
         rows.weigh(products.scores, first_key, note, partial(self._await_turn, EXPONENT_TURNS))
         if self._tiling.ping_pong == EXPONENT_TURNS:

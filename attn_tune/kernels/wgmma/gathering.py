@@ -1,6 +1,6 @@
 """Loading without TMA, for keys that lie in small pages, or that must be widened or rotated first.
 
-Each loading warp copies a quarter of a step's rows by cp.async, and prepares them itself, so no warp waits for
+Each loading warp copies its share of a step's rows by cp.async, and prepares them itself, so no warp waits for
 another. Keys and values take turns: the ones are on their way while the others are prepared.
 """
 
@@ -25,7 +25,8 @@ from attn_tune.kernels.pieces.preparation import Crew, Preparation
 from attn_tune.kernels.wgmma.loads import load_queries
 from attn_tune.kernels.wgmma.orders import Order
 from attn_tune.kernels.wgmma.rings import GROUP_WARPS, Cursor, Ring, Rings
-from attn_tune.kernels.wgmma.rules import GROUP_THREADS, WgmmaTiling
+from attn_tune.kernels.wgmma.rules import WgmmaTiling
+from attn_tune.kernels.wgmma.sizes import GROUP_THREADS
 
 
 class _Found(NamedTuple):
@@ -76,7 +77,7 @@ class Gatherer:
 
     def __init__(self, tiling: WgmmaTiling, dialect: CudaDialect, rings: Rings, warp: Expr, lane: Expr) -> None:
         self._tiling, self._dialect, self._rings, self._lane = tiling, dialect, rings, lane
-        self._thread, rows = let("thread", warp * WARP + lane), tiling.keys // GROUP_WARPS
+        self._thread, rows = let("thread", warp * WARP + lane), tiling.keys // (GROUP_WARPS * tiling.load_groups)
         self._crew, self._q = Crew(lane, WARP, rows, let("first_row", warp * rows)), Cursor(rings.q, fills=True)
         self._k = _Stream(tiling, dialect, self._crew, rings.k, 0)
         self._v = _Stream(tiling, dialect, self._crew, rings.v, tiling.dock_bytes[0])
@@ -112,7 +113,7 @@ class Gatherer:
             commit_copies()
 
         start_keys(0)
-        load_queries(tiling, tile, self._q, self._thread, GROUP_THREADS, preparation)
+        load_queries(tiling, tile, self._q, self._thread, GROUP_THREADS * tiling.load_groups)
         with loop("turn", count, unroll=1) as turn:
             on_step(turn == count - 1)
             self._v.start(tile.access.v, _Found(v_offset.value, wanted.value), (spec.v_dim, spec.v_dim), policy)

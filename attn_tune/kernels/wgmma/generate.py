@@ -1,8 +1,8 @@
 """Attention on Hopper.
 
-A persistent block has one warpgroup that loads and up to three that compute. Of the loading warps, the first has the
-schedule and the keys, the second the values, and the others the queries; where TMA cannot serve, all
-four share all the loads. Warps meet only through the rings.
+A persistent block has one warpgroup that loads, or with RoPE two, and up to three that compute. Of the loading warps,
+the first has the schedule and the keys, the second the values, and the others the queries; where TMA cannot serve, they
+all share all the loads. Warps meet only through the rings.
 """
 
 from dataclasses import replace
@@ -50,7 +50,8 @@ def generate(access: Access, tiling: WgmmaTiling, dialect: CudaDialect) -> list[
         _Block(access, tiling, dialect, place, maps).run(dealt, budget)
 
     blocks = clusters * tiling.cluster
-    return [Launch(blocks, tiling.block_threads, body, access.tables, tiling.resident, cluster=tiling.cluster)]
+    launch = Launch(blocks, tiling.block_threads, body, access.tables, tiling.resident, beside=access.beside)
+    return [replace(launch, cluster=tiling.cluster)]
 
 
 class _Block:
@@ -65,14 +66,15 @@ class _Block:
 
     def run(self, dealt: Access, budget: Budget | None) -> None:
         warp, clustered, (few, many) = self._warp, self._tiling.cluster > 1, self._tiling.role_registers
+        loaders = GROUP_WARPS * self._tiling.load_groups
         for source in self._maps:
             with when(warp == VALUE_WARP):
                 source.prefetch()
-        with when(all_of(warp >= GROUP_WARPS, self._lane == 0)):
-            self._rings.initialize(warp - GROUP_WARPS)
+        with when(all_of(warp >= loaders, self._lane == 0)):
+            self._rings.initialize(warp - loaders)
             fence_for_async_readers()
         (sync_cluster if clustered else sync_block)()
-        with either(warp < GROUP_WARPS) as (loading, computing):
+        with either(warp < loaders) as (loading, computing):
             with loading():
                 if few < many:
                     ptx("setmaxnreg.dec.sync.aligned.u32", few)
@@ -82,7 +84,7 @@ class _Block:
             with computing():
                 if few < many:
                     ptx("setmaxnreg.inc.sync.aligned.u32", many)
-                self._compute(let("warp", warp - GROUP_WARPS))
+                self._compute(let("warp", warp - loaders))
         if clustered:  # a block's barriers must outlast the other's arrivals
             sync_cluster()
 
@@ -97,7 +99,8 @@ class _Block:
         own, among = (replace(place, thread=lane, threads=WARP) for place in (self._place, self._cluster.place))
         schedule, pen = Schedule(dealt, tiling, dialect, among, budget), Cursor(self._rings.orders, fills=True)
         loader = self._gatherer() if tiling.gathers else self._loader(self._maps[0], self._rings.k)
-        dealer = Zigzag(among) if tiling.cluster > 1 else Tickets(dealt.split, own, partial(dialect.from_lane, lane=0))
+        from_first = partial(dialect.from_lane, lane=0)
+        dealer = Zigzag(among) if tiling.cluster > 1 else Tickets(dealt, dialect, own, from_first)
         with schedule.tiles(dealer) as tile:
             order = self._orders.give(pen, tile, most_left_alone(schedule))
             steps = loader.load(order, lambda is_last: dealer.draw(all_of(schedule.more, is_last)))

@@ -7,7 +7,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
 from attn_tune.kernels.arguments import ALIGNED_ROWS
-from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, fence_for_async_readers, ptx, sync_threads, sync_warp
+from attn_tune.kernels.dialects.cuda import WARP, CudaDialect, fence_for_async_readers, ptx, sync_warp
 from attn_tune.kernels.emit import (
     Expr,
     all_of,
@@ -32,17 +32,16 @@ from attn_tune.kernels.pieces.access import Access
 from attn_tune.kernels.pieces.copies import (
     CHUNK_BYTES,
     LINE_CHUNKS,
-    SharedRows,
     await_copies,
     commit_copies,
     copy_queries,
     key_policy,
 )
-from attn_tune.kernels.pieces.preparation import Preparation
 from attn_tune.kernels.pieces.tile import Tile
 from attn_tune.kernels.wgmma.orders import Order
-from attn_tune.kernels.wgmma.rings import QUERY_BARRIER, Cursor, Ring, Rings
-from attn_tune.kernels.wgmma.rules import PANEL, WgmmaTiling
+from attn_tune.kernels.wgmma.rings import Cursor, Ring, Rings
+from attn_tune.kernels.wgmma.rules import WgmmaTiling
+from attn_tune.kernels.wgmma.sizes import PANEL
 from attn_tune.problem.spec import ALIGNMENT_BYTES
 
 COPY = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes{}.L2::cache_hint"
@@ -187,16 +186,11 @@ class StepLoader:
         sync_warp()
 
 
-def load_queries(
-    tiling: WgmmaTiling, tile: Tile, cursor: Cursor, thread: Expr, threads: int, preparation: Preparation | None = None
-) -> None:
+def load_queries(tiling: WgmmaTiling, tile: Tile, cursor: Cursor, thread: Expr, threads: int) -> None:
     size, steps = (tiling.tile_rows, tiling.score_dims), (LINE_BYTES, tiling.tile_rows * LINE_BYTES)
     cursor.wait()
     copy_queries(tile, thread, threads, size, cursor.address, steps)
     commit_copies()
     await_copies(0)
-    if preparation and tiling.spec.rotary_dim:
-        sync_threads(QUERY_BARRIER, threads)
-        preparation.rotate_queries(thread, threads, SharedRows(cursor.offset, steps[0], tiling.spec.dtype, steps[1]))
     fence_for_async_readers()
     cursor.pass_on()

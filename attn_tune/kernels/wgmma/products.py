@@ -7,7 +7,8 @@ from attn_tune.kernels.emit import Expr, Local, cast, emit, let
 from attn_tune.kernels.gpu_rules import LINE_BYTES
 from attn_tune.kernels.pieces.copies import swizzled
 from attn_tune.kernels.pieces.fragments import Half
-from attn_tune.kernels.wgmma.rules import PANEL, SWIZZLE_ROWS, WgmmaTiling
+from attn_tune.kernels.wgmma.rules import WgmmaTiling
+from attn_tune.kernels.wgmma.sizes import PANEL, SWIZZLE_ROWS
 
 # TVM's own barrier for registers fails on array elements.
 PIN = """

@@ -7,13 +7,18 @@ from tvm.tirx.script import builder as T
 from attn_tune.kernels.dialects.cuda import WARP, ptx, ptx_value, shared_address
 from attn_tune.kernels.emit import Cell, Expr, cast, emit, let, select, when
 from attn_tune.kernels.memory import Memory
-from attn_tune.kernels.wgmma.rules import GROUP_THREADS, WgmmaTiling
+from attn_tune.kernels.wgmma.rules import WgmmaTiling
+from attn_tune.kernels.wgmma.sizes import GROUP_THREADS
 
 BARRIER_BYTES = 8
 ORDER_WORDS, ORDER_SLOTS = 20, 4
 QUERY_WARPS = 2  # of the loading warpgroup; of the others, one has the schedule and the keys, and one the values
 GROUP_WARPS = GROUP_THREADS // WARP
-TURN_BARRIERS, MERGE_BARRIER, QUERY_BARRIER = 1, 4, 5  # of the hardware's numbered ones; each warpgroup has a turn
+TURN_BARRIERS, MERGE_BARRIER, QUERY_BARRIERS = (
+    1,
+    4,
+    5,
+)  # the hardware's numbered ones. A plural has one a warpgroup
 
 
 @dataclass(frozen=True)
@@ -118,13 +123,14 @@ class Rings:
     @classmethod
     def of(cls, tiling: WgmmaTiling, shared: Memory) -> "Rings":
         scoring, computing, v_in_k = GROUP_WARPS * tiling.row_groups, GROUP_WARPS * tiling.groups, tiling.spec.v_in_k
-        for_queries, for_steps = (GROUP_WARPS, GROUP_WARPS) if tiling.gathers else (QUERY_WARPS, 1)  # warps that load
+        loading = GROUP_WARPS * tiling.load_groups
+        for_queries, for_steps = (loading, loading) if tiling.gathers else (QUERY_WARPS, 1)
         sizes = [
             (tiling.q_bytes, tiling.q_stages, for_queries * WARP, scoring),
             (tiling.k_bytes, tiling.stages, for_steps, computing if v_in_k else scoring),
             (tiling.v_bytes, 0 if v_in_k else tiling.stages, for_steps, computing),
             (tiling.relay_bytes, tiling.dim_groups - 1, GROUP_THREADS, GROUP_THREADS),
-            (4 * ORDER_WORDS, ORDER_SLOTS, 1, computing + QUERY_WARPS + (not v_in_k)),
+            (4 * ORDER_WORDS, ORDER_SLOTS, 1, computing + loading - 1 - v_in_k),
             (0, tiling.stages, 1, 1),
             (0, 1, QUERY_WARPS * WARP, 1),
         ]
