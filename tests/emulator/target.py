@@ -4,10 +4,8 @@ import ctypes
 import itertools
 import random
 from collections.abc import Callable
-from unittest import mock
 
 import tvm_ffi
-from tvm.target import Target
 
 from attn_tune.kernels.dialects.cuda import CudaDialect
 from attn_tune.kernels.programs import Program
@@ -22,6 +20,7 @@ from emulator.tensor_maps import with_emulated_encoder
 SHARED_BYTES = {"sm_80": 163 * 1024, "sm_90a": 227 * 1024}
 RESIDENT_BLOCKS = (1, 2, 5, 16)
 MOST_THREADS = 1024
+UNOPTIMIZED_HOST = {"kind": "llvm", "opt-level": 0}  # optimizing would take longer than the tests run it
 _serial_numbers = itertools.count()
 
 
@@ -31,11 +30,6 @@ class KernelFault(AssertionError):
 
 class _HostMemoryDialect(CudaDialect):
     dlpack_device = 1
-
-
-def _with_unoptimized_host(device: dict[str, str], host: str) -> Target:
-    """Optimizing host code would take longer than the tests run it."""
-    return Target(device, host={"kind": host, "opt-level": 0})
 
 
 def _byte_range(tensor: tvm_ffi.Tensor) -> tuple[int, int]:
@@ -64,8 +58,7 @@ class EmulatedGpu(CpuTarget):
 
     def host_and_source(self, program: Program) -> tuple[tvm_ffi.Function, str]:
         symbol = f"emulated_{next(_serial_numbers)}"
-        with mock.patch("attn_tune.targets.cuda.compiler.Target", _with_unoptimized_host):
-            module = generate_module(program, _HostMemoryDialect(self.device), symbol)
+        module = generate_module(program, _HostMemoryDialect(self.device), symbol, UNOPTIMIZED_HOST)
         host = load_object(Binary(symbol, with_emulated_encoder(object_code(module)), b"", ""))[symbol]
         return host, module.imports[0].inspect_source("cuda")
 

@@ -49,6 +49,7 @@ class FragmentRows:
         self.halves, self._idle_halves = halves[: -(-real_rows // 8)], halves[-(-real_rows // 8) :]
         self._rows = {where: self._scorer.row(self.number(where)) for where in self.halves}
         self._seen_by_all, spec = tile.seen_by_all(first_row, rows), tile.access.spec
+        self._mask = tile.access.mask
         self._may_spare_exponents = spec.softcap and spec.dtype != "float32" and not spec.decode
         self.top, self._total = Local("top", (rows // 16, 2), fill=-INFINITY), Local("total", (rows // 16, 2), fill=0.0)
 
@@ -61,9 +62,7 @@ class FragmentRows:
 
     def expect(self, first_key: Expr, keys: int) -> None:
         """Asks the cache for these keys' part of the mask, whose loads would otherwise wait for memory in each step."""
-
-        mask = self._scorer.mask
-        if mask is None or mask.sees:
+        if (mask := self._mask) is None or mask.sees:
             return
         per_sector = SECTOR_BYTES // item_bytes(mask.values.dtype)
         with when(all_of(first_key >= 0, self._scorer.meets_mask(first_key, keys))):

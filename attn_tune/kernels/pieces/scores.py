@@ -41,7 +41,6 @@ class ScoredRow:
 class Scorer:
     def __init__(self, tile: Tile, dialect: Dialect) -> None:
         self._tile, self._access, self._dialect = tile, tile.access, dialect
-        self.mask = tile.access.mask
         scale = tile.access.scale * tile.access.k_scale.at(tile.sequence, tile.kv_head)
         self._factor = let("factor", scale * LOG2_E if tile.access.softcap is None else scale / tile.access.softcap)
 

@@ -133,9 +133,8 @@ class Scoring(Warpgroup):
 
     def _rotate_queries(self, tile: Tile) -> None:
         """Each warp its own rows, while the loading warps are busy with the first keys."""
-        rows = SharedRows(
-            let("slot", self._q.offset), LINE_BYTES, tile.access.spec.dtype, self._tiling.tile_rows * LINE_BYTES
-        )
+        panel_bytes = self._tiling.tile_rows * LINE_BYTES
+        rows = SharedRows(let("slot", self._q.offset), LINE_BYTES, tile.access.spec.dtype, panel_bytes)
         with when(self._first_row < tile.rows):
             crew = Crew(self._lane, WARP, WARP_ROWS, self._first_row)
             Preparation(tile, self._dialect, self._rings.q.shared).rotate_queries(crew, rows)

@@ -106,8 +106,10 @@ def _usual_tiles(spec: Spec, shape: Shape, device: Device) -> dict[str, int]:
     if rows <= 2 * GROUP_ROWS:
         return short_steps(2)
     is_long_prompt = spec.causal and 2 * FEW_KEYS <= shape.kv_capacity < 2 * mean_rows(spec, shape) / spec.group
-    if (is_little and waves <= 0.5) or (is_long_prompt and width >= 128 and 1 < waves <= 1.6):
-        return short_steps(1)  # else the longest tile would outlast all the others
+    if is_little and waves <= 0.5:
+        return short_steps(1)
+    if is_long_prompt and width >= 128 and 1 < waves <= 1.6:  # of larger tiles, the longest would outlast all others
+        return short_steps(1)
     if width == 128 and (unit_keys <= 2 * FEW_KEYS or (waves <= 3.6 and shape.kv_capacity < 2 * FEW_KEYS)):
         return short_steps(2)
     if gathers(spec) and width > 128:

@@ -41,9 +41,9 @@ HEADERS = {
 }
 
 
-def generate_module(program: Program, dialect: CudaDialect, symbol: str) -> tvm.runtime.Module:
+def generate_module(program: Program, dialect: CudaDialect, symbol: str, host: object = "llvm") -> tvm.runtime.Module:
     """Host code, which imports a module that holds the kernels as source."""
-    target = Target({"kind": "cuda", "arch": dialect.device.arch}, host="llvm")
+    target = Target({"kind": "cuda", "arch": dialect.device.arch}, host=host)
     with mock.patch.dict(os.environ, TVM_COMPILE_FORCE_FALLBACK="1"):  # else, with a driver, TVM would compile it
         return build_module(build_function(symbol, dialect, program.emit), target)
 
