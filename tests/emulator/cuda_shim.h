@@ -99,6 +99,7 @@ inline void ptx_cp_async_cg_shared_global_L2_cache_hint_L2_128B(uint target, con
 void ptx_cp_async_commit_group();
 void ptx_cp_async_wait_group(uint still_pending);
 
+inline void ptx_mov_b32(ushort& low, ushort& high, uint word) { low = word, high = word >> 16; }
 void ptx_prmt_b32(uint& result, uint low, uint high, uint selector);
 void ptx_cvt_f32_f16(float& result, ushort half);
 void ptx_cvt_rn_f16x2_f32(uint& result, float high, float low);

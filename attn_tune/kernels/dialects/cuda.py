@@ -126,6 +126,13 @@ def permute_bytes(first: Expr, second: Expr, selector: int) -> Expr:
     return ptx_value("prmt.b32", "uint32", first, second, cast(selector, "uint32"))
 
 
+def halves_of(word: Expr) -> list[Expr]:
+    """Unlike a shift, this becomes a part of the instruction that uses a half."""
+    halves = Local("halves", 2, "uint16").row()
+    ptx("mov.b32", *halves, word)
+    return halves
+
+
 def widen_half(bits: Expr) -> Expr:
     return ptx_value("cvt.f32.f16", "float32", cast(bits, "uint16"))
 
@@ -206,13 +213,13 @@ class CudaDialect(ScalarDialect):
             return [widen_half(bits) for bits in (word, word >> 16)[:count]]
         if self.device.capability < 89:
             return [let("value", widen_fp8(word >> 8 * i & 0xFF, widen_half)) for i in range(count)]
-        pairs = [fp8_pair_to_halves(bits) for bits in (word, word >> 16)[: (count + 1) // 2]]
+        pairs = [fp8_pair_to_halves(bits) for bits in halves_of(word)[: (count + 1) // 2]]
         return [value for pair in pairs for value in self.unpack(pair, "float16", count)]
 
     def widen_fp8_word(self, word: Expr, dtype: str) -> list[Expr]:
         """Four FP8 values as words of a type that holds them exactly, as all three do. On sm_89 or later."""
         if dtype == "float16":
-            return [fp8_pair_to_halves(word), fp8_pair_to_halves(word >> 16)]
+            return list(map(fp8_pair_to_halves, halves_of(word)))
         bits = [bits_as(value, "uint32") for value in self.unpack(word, FP8)]
         return bits if dtype == "float32" else [permute_bytes(bits[i], bits[i + 1], 0x7632) for i in (0, 2)]
 

@@ -38,10 +38,6 @@ class SharedRows(NamedTuple):
         line = self.start + divide(within, LINE_BYTES) * self.line_step + row * self.row_step
         return line + (within & LINE_BYTES - 1 ^ (row & LINE_CHUNKS - 1) * CHUNK_BYTES)
 
-    def below(self, byte: Expr, rows: int) -> Expr:
-        """The same column so many rows on, fewer than eight, from a row whose number has none of those bits set."""
-        return (byte ^ rows * CHUNK_BYTES) + rows * self.row_step
-
     def lane_target(self, shared_base: Expr, row: Expr, lane: Expr) -> Expr:
         """For `copy_row`."""
         return swizzled(row, lane & LINE_CHUNKS - 1, self.row_step, shared_base + self.start)

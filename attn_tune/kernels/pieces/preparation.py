@@ -5,17 +5,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import batched
 
 from attn_tune.kernels.dialects.cuda import CudaDialect
 from attn_tune.kernels.dialects.dialect import Floats
-from attn_tune.kernels.emit import Expr, Local, divide, let, loop, remainder, stride_loop
-from attn_tune.kernels.memory import Memory
+from attn_tune.kernels.emit import Expr, Local, divide, let, loop, reinterpret, remainder, stride_loop
+from attn_tune.kernels.memory import Memory, pointer_type
 from attn_tune.kernels.pieces.copies import CHUNK_BYTES, LINE_CHUNKS, SharedRows
 from attn_tune.kernels.pieces.rope import Phase, Rotator, TileRows
 from attn_tune.kernels.pieces.tile import Tile
 from attn_tune.problem.dtypes import item_bytes
 
-RUN = 8  # columns that a thread widens together
+RUN, MOST_WIDENED = 8, 8  # columns and rows that a thread widens together
 PAIRS, ROWS_TOGETHER = 4, 4  # that it rotates together
 START_ROWS = 1.5  # take as long as a thread's first phase
 MOST_CHAINED = 16  # phases that follow from one. Each adds an error of about 2^-22
@@ -38,6 +39,12 @@ class Crew:
         with stride_loop("item", self.thread, rows * parts, self.threads) as item:
             part = remainder(item if self.threads % parts else self.thread, parts)
             yield let("row", self.first_row + divide(item, parts) * apart), let("part", part)
+
+    def period(self, parts: int) -> int:
+        """How far apart a thread's rows can be, so that one address serves them all. The swizzle repeats each 8."""
+        if self.rows % LINE_CHUNKS:
+            return self.rows
+        return LINE_CHUNKS if self.threads % parts else math.gcd(self.threads // parts, LINE_CHUNKS)
 
     def run_rows(self, parts: int) -> int:
         """How many consecutive rows a thread should take, so that the crew ends soonest."""
@@ -101,18 +108,19 @@ class Preparation:
     def _widen(self, crew: Crew, source: SharedRows, target: SharedRows, first_column: int, end: int) -> None:
         if source.dtype == target.dtype or not (parts := (end - first_column) // RUN):
             return
-        words, period = self._shared.viewed_as("uint32"), crew.rows if crew.rows % LINE_CHUNKS else LINE_CHUNKS
-        further = range(0, crew.rows, period)  # the swizzle repeats, so these rows lie at constant distances
+        period = crew.period(parts)
         with crew.items(period, parts) as (row, part):
-            column, narrow = first_column + part * RUN, Local("narrow", (len(further), RUN // 4), "uint32")
-            start = let("source", source.byte(row, column) >> 2)
-            targets = [let("target", x >> 2) for x in _pieces(target, row, column, RUN)]
-            for i, rows in enumerate(further):  # all before any store, which the compiler would not let them pass
-                narrow[i, 0] = words.load(start + rows * source.row_step // 4, RUN // 4, aligned=True)
-            for i, rows in enumerate(further):
-                wide = [x for word in narrow.row(i) for x in self._dialect.widen_fp8_word(word, target.dtype)]
-                for number, start in enumerate(targets):
-                    self._dialect.store_words(words, start + rows * target.row_step // 4, wide[4 * number :][:4])
+            column, further = first_column + part * RUN, range(0, crew.rows, period)
+            (read,), writes = (_pieces(rows, row, column, RUN) for rows in (source, target))
+            for together in batched(further, MOST_WIDENED):
+                narrow = Local("narrow", (len(together), RUN // 4), "uint32")
+                for i, rows in enumerate(together):  # all before any store, which the compiler would not let them pass
+                    memory, offset = self._below(source, read, rows, "uint32")
+                    narrow[i, 0] = memory.load(offset, RUN // 4)
+                for i, rows in enumerate(together):
+                    wide = [x for word in narrow.row(i) for x in self._dialect.widen_fp8_word(word, target.dtype)]
+                    for number, write in enumerate(writes):
+                        self._dialect.store_words(*self._below(target, write, rows, "uint32"), wide[4 * number :][:4])
 
     def _rotate(
         self, crew: Crew, source: SharedRows, target: SharedRows, start: Callable[[Expr, Expr], Phases]
@@ -129,8 +137,7 @@ class Preparation:
             with loop("turn", run // together, unroll=1) as turn:
                 row, count = let("row", first_row + turn * together), 2 * PAIRS // len(columns)
                 reads, writes = (
-                    [let("byte", x) for column in columns for x in _pieces(rows, row, column, count)]
-                    for rows in (source, target)
+                    [x for column in columns for x in _pieces(rows, row, column, count)] for rows in (source, target)
                 )
                 loaded = [self._load(source, reads, further) for further in range(together)]  # before any store
                 for further, (phase, values) in enumerate(zip(phases(row, together), loaded, strict=True)):
@@ -141,17 +148,23 @@ class Preparation:
                     self._store(target, writes, further, turned)
 
     def _load(self, rows: SharedRows, starts: list[Expr], further: int) -> Floats:
-        memory, size, each = self._shared.viewed_as(rows.dtype), item_bytes(rows.dtype), 2 * PAIRS // len(starts)
-        offsets = (divide(rows.below(start, further), size) for start in starts)
-        return [x for offset in offsets for x in self._dialect.load_floats(memory, offset, each, aligned=True)]
+        places, each = [self._below(rows, start, further, rows.dtype) for start in starts], 2 * PAIRS // len(starts)
+        return [x for place in places for x in self._dialect.load_floats(*place, each, aligned=True)]
 
     def _store(self, rows: SharedRows, starts: list[Expr], further: int, values: Floats) -> None:
-        memory, size, each = self._shared.viewed_as(rows.dtype), item_bytes(rows.dtype), len(values) // len(starts)
-        for number, start in enumerate(starts):
-            offset = divide(rows.below(start, further), size)
-            self._dialect.store_floats(memory, offset, values[number * each :][:each], aligned=True)
+        for start, own in zip(starts, batched(values, len(values) // len(starts)), strict=True):
+            self._dialect.store_floats(*self._below(rows, start, further, rows.dtype), list(own), aligned=True)
+
+    def _below(self, rows: SharedRows, start: Expr, further: int, dtype: str) -> tuple[Memory, int]:
+        """The same column so many rows on, from a row whose number shares none of their three lowest bits.
+
+        Only the swizzle is in the pointer. The offset becomes a constant of the instruction.
+        """
+        pointer = self._shared.address(start ^ further % LINE_CHUNKS * CHUNK_BYTES)
+        return Memory(reinterpret(pointer_type(dtype), pointer), dtype), further * rows.row_step // item_bytes(dtype)
 
 
 def _pieces(rows: SharedRows, row: Expr, column: Expr, count: int) -> list[Expr]:
     """Where the parts of `count` columns start, in bytes. Each lies in one chunk."""
-    return [rows.byte(row, column + first) for first in range(0, count, CHUNK_BYTES // item_bytes(rows.dtype))]
+    firsts = range(0, count, CHUNK_BYTES // item_bytes(rows.dtype))
+    return [let("byte", rows.byte(row, column + first)) for first in firsts]

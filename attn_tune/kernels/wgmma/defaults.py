@@ -96,8 +96,9 @@ def _usual_tiles(spec: Spec, shape: Shape, device: Device) -> dict[str, int]:
         return {"row_groups": 1, "keys": 64, "stages": 2, "unit_blocks": 2}
     if waves <= 1 and shape.kv_capacity <= FEW_KEYS:
         return short_steps(1)
-    if spec.rotary_dim and (width > 192 or (waves <= 0.3 and shape.batch > 1) or unit_keys <= 1.5 * FEW_KEYS):
-        return short_steps(1)  # which leaves registers for a second loading warpgroup
+    is_mostly_decode = waves <= 0.3 and shape.batch > 1
+    if spec.rotary_dim and (is_mostly_decode or unit_keys <= FEW_KEYS * (12 if width > 192 else 1.5)):
+        return short_steps(1)  # which leaves more registers to the warps that rotate
     if rows <= GROUP_ROWS and gathers(spec) and width <= 128:  # which then keeps more bytes on their way
         return {"row_groups": 1, "keys": 128, "stages": 2}
     is_little = width > 64 and unit_keys <= FEW_KEYS * (2.5 if width == 256 else 1)

@@ -39,13 +39,15 @@ class _Found(NamedTuple):
 class _Stream:
     """A warp's rows of the keys or of the values. FP8 arrives in a `dock`, and is widened from there into the ring."""
 
-    def __init__(self, tiling: WgmmaTiling, dialect: CudaDialect, crew: Crew, ring: Ring, dock: int) -> None:
-        self._tiling, self._dialect, self._crew, self._ring = tiling, dialect, crew, ring
+    def __init__(
+        self, tiling: WgmmaTiling, dialect: CudaDialect, crew: Crew, ring: Ring, dock: int, dtype: str
+    ) -> None:
+        self._dialect, self._crew, self._ring, self._dtype = dialect, crew, ring, dtype
         self._started, self._finished, self._docks = Cursor(ring, fills=True), Cursor(ring, fills=True), tiling.spec.fp8
         self._dock = SharedRows(dock, LINE_BYTES, tiling.spec.kv_dtype, tiling.keys * LINE_BYTES)
 
     def _slot(self, cursor: Cursor) -> SharedRows:
-        return self._dock._replace(start=let("slot", cursor.offset), dtype=self._tiling.spec.dtype)
+        return self._dock._replace(start=let("slot", cursor.offset), dtype=self._dtype)
 
     def start(self, memory: Memory, found: _Found, widths: tuple[int, int], policy: Expr) -> None:
         lane, rows, flag = self._crew.thread, self._dock, cast(found.wanted, "int32")
@@ -79,8 +81,8 @@ class Gatherer:
         self._tiling, self._dialect, self._rings, self._lane = tiling, dialect, rings, lane
         self._thread, rows = let("thread", warp * WARP + lane), tiling.keys // (GROUP_WARPS * tiling.load_groups)
         self._crew, self._q = Crew(lane, WARP, rows, let("first_row", warp * rows)), Cursor(rings.q, fills=True)
-        self._k = _Stream(tiling, dialect, self._crew, rings.k, 0)
-        self._v = _Stream(tiling, dialect, self._crew, rings.v, tiling.dock_bytes[0])
+        self._k = _Stream(tiling, dialect, self._crew, rings.k, 0, tiling.spec.dtype)
+        self._v = _Stream(tiling, dialect, self._crew, rings.v, tiling.dock_bytes[0], tiling.value_dtype)
 
     def load(self, order: Order, on_step: Callable[[Expr], None] = lambda _: None) -> Expr:
         """The queries, and the steps from the last to the first. Returns their number.

@@ -25,6 +25,10 @@ def _descriptor(address: Expr, panel_bytes: int = 16) -> Expr:
     return let("descriptor", T.uint64(swizzle_and_sizes) + cast(cast(address >> 4 & ADDRESS_BITS, "uint32"), "uint64"))
 
 
+def _instruction(columns: int, dtype: str) -> str:
+    return f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{PTX_TYPES[dtype]}.{PTX_TYPES[dtype]}"
+
+
 def _columns(descriptor: Expr, step: int, rows: int) -> Expr:
     panel, column = divmod(step * STEP, PANEL)
     return descriptor + T.uint64(panel * rows * LINE_BYTES + 2 * column >> 4)
@@ -58,10 +62,6 @@ class Products:
             address = swizzled(first_row + (lane & 15), column // 8 + (lane >> 4), LINE_BYTES, start)
             self._held_queries.append(load_matrices(address))
 
-    def _instruction(self, columns: int) -> str:
-        kind = PTX_TYPES[self._tiling.spec.dtype]
-        return f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind}"
-
     def start_scores(self, q_address: Expr, k_address: Expr) -> None:
         tiling, q, k = self._tiling, _descriptor(q_address), _descriptor(k_address)
         ptx("wgmma.fence.sync.aligned")
@@ -69,7 +69,7 @@ class Products:
             held = step < len(self._held_queries)  # an operand in registers has no transpose
             left = self._held_queries[step] if held else [_columns(q, step, tiling.tile_rows)]
             operands = *left, _columns(k, step, tiling.keys), step > 0, 1, 1, *([0] if held else [0, 0])
-            ptx(self._instruction(tiling.keys), *self.scores.elements(), *operands)
+            ptx(_instruction(tiling.keys, tiling.spec.dtype), *self.scores.elements(), *operands)
         ptx("wgmma.commit_group.sync.aligned")
 
     def start_sums(self, v_address: Expr) -> None:
@@ -79,7 +79,7 @@ class Products:
         for step in range(tiling.keys // STEP):  # V is transposed, so a step is 16 of its rows
             values = v + T.uint64(step * STEP * LINE_BYTES >> 4)
             ptx(
-                self._instruction(tiling.group_dims),
+                _instruction(tiling.group_dims, tiling.value_dtype),
                 *self.sums.elements(),
                 *self.weights.row(step),
                 values,
@@ -95,7 +95,7 @@ class Products:
         scores = self.scores.elements()
         for index in range(len(scores) // 2):
             self.weights[divmod(index, 4)] = pack_halves(
-                scores[2 * index], scores[2 * index + 1], self._tiling.spec.dtype
+                scores[2 * index], scores[2 * index + 1], self._tiling.value_dtype
             )
 
     def row_sums(self, where: Half, part: int) -> list[Expr]:

@@ -77,6 +77,11 @@ class WgmmaTiling(Tiling):
         return gathers(self.spec)
 
     @property
+    def value_dtype(self) -> str:
+        """Of the second product. FP8 widens to float16 in a quarter of the instructions that bfloat16 takes."""
+        return "float16" if self.spec.fp8 else self.spec.dtype
+
+    @property
     def readers(self) -> int:
         """Of a KV head. Unpacked, each query head has tiles of its own, as if it had its own copy of the keys."""
         return 1 if self.packed else self.spec.group
