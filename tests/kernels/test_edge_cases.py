@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from places import CASES, EACH_FAMILY, changed, on
 
+from attn_tune.kernels.families import tiling_of
 from attn_tune.problem.checker import Checker
 from attn_tune.problem.dtypes import CACHE_FLOATS, FP8
 from attn_tune.problem.inputs import JUNK_PAGE, make_inputs, with_needles
@@ -115,3 +116,12 @@ def test_bits_are_repeatable(place):
 @pytest.mark.parametrize(("name", "held_dims"), [("mla", 128), ("prefill", 64)])
 def test_queries_held_in_registers_and_keys_prefetched(place, name, held_dims):
     place.with_knobs(held_dims=held_dims, prefetch=1).check_workload(CASES[name])
+
+
+@on("emulator-wgmma", "gpu-wgmma")
+@pytest.mark.parametrize(("head_dim", "load_groups"), [(192, 2), (256, 1)])
+def test_wide_heads_are_rotated_by_one_warpgroup_or_two(place, head_dim, load_groups):
+    workload, tall = changed("rope", [(40, 150)], head_dim=head_dim), place.with_knobs(row_groups=2, keys=64, stages=2)
+    config = tall.choose(workload.spec, workload.shape, place.target.device)
+    assert tiling_of(workload.spec, place.target.device, config).load_groups == load_groups
+    tall.check_workload(workload)

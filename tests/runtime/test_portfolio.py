@@ -127,6 +127,11 @@ def test_a_prompt_among_decodes_is_told_from_a_prompt_alone():
     assert Tuned(None).choose(mixed.spec, mixed.shape, H100).config == default(mixed, H100)
 
 
+def test_a_small_decode_of_many_heads_is_not_taken_for_a_short_prefill():
+    decode, chunk = (workload((queries, 1024), q_heads=71, kv_heads=1) for queries in (1, 2))
+    assert [default(x, H100).family for x in (decode, chunk)] == ["mma", "wgmma"]
+
+
 def test_small_tiles_that_beat_another_family_serve_only_smaller_batches():
     fewer, tuned, more = (workload(*[(1, 2048)] * count, q_heads=71, kv_heads=1) for count in (4, 8, 16))
     plant(tuned, FAMILIES["mma"].default(tuned.spec, tuned.shape, H100), H100)
