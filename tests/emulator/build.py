@@ -22,7 +22,8 @@ KERNEL_FLAGS = ("-O0", f"-fsanitize={CHECKS}", COMPILERS.get(COMPILER))
 ASSEMBLY = re.compile(r'asm volatile\("(\S+?)(?: (.*?))?;" :(.*)\);')
 SCALARS = {"int": ctypes.c_int32, "uint": ctypes.c_uint32, "int64_t": ctypes.c_int64, "float": ctypes.c_float}
 PARAMETER_TYPES = SCALARS | {"CUtensorMap": TensorMap}
-NO_EFFECT = ("setmaxnreg.", "fence.", "prefetch.tensormap", "cp.async.bulk.prefetch")
+FENCES = ("fence.proxy.async", "fence.mbarrier_init", "fence.acq_rel.gpu")
+NO_EFFECT = ("setmaxnreg.", *FENCES, "prefetch.tensormap", "cp.async.bulk.prefetch")
 TENSOR_COPY = re.compile(r"cp\.async\.bulk\.tensor\.(\d)d\.shared::\w+\.global(\.tile)?\.mbarrier::complete_tx.*")
 WGMMA = re.compile(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(b?f16)\.\2")
 # What is not one plain instruction is first made so, or replaced.
